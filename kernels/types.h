@@ -1,0 +1,44 @@
+// Number formats and operation kinds that every back end shares. Plain C++.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+
+namespace lockstep {
+
+enum class DType : uint8_t { kFloat32, kBFloat16, kFloat16 };
+
+enum class Activation : uint8_t { kSilu, kGeluTanh };
+
+constexpr int ElementBytes(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+
+template <typename T>
+constexpr T CeilDiv(T value, T divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <typename T>
+constexpr T RoundUp(T value, T multiple) {
+  return CeilDiv(value, multiple) * multiple;
+}
+
+constexpr float BFloat16ToFloat(uint16_t bits) {
+  return std::bit_cast<float>(uint32_t{bits} << 16);
+}
+
+// To nearest, ties to even. A NaN stays a NaN.
+constexpr uint16_t FloatToBFloat16(float value) {
+  const auto bits = std::bit_cast<uint32_t>(value);
+  if ((bits & 0x7fffffff) > 0x7f800000) return (bits >> 16) | 0x40;
+  return (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+}
+
+constexpr float Float16ToFloat(uint16_t bits) {
+  const uint32_t sign = (bits & 0x8000U) << 16;
+  const uint32_t magnitude = (bits & 0x7fffU) << 13;
+  if ((bits & 0x7c00) == 0x7c00) return std::bit_cast<float>(sign | 0x7f800000 | magnitude);
+  // The product moves the exponent's bias from 15 to 127, and normalizes subnormals on the way.
+  return std::bit_cast<float>(sign | magnitude) * 0x1p112F;
+}
+
+}  // namespace lockstep

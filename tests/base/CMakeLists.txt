@@ -1,0 +1,1 @@
+lockstep_test(base SOURCES file_test.cc LIBRARIES lockstep::base)

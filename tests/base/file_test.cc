@@ -1,0 +1,44 @@
+#include "worker/base/file.h"
+
+#include <nlohmann/json.hpp>
+
+#include "tests/support/files.h"
+#include "tests/support/status.h"
+#include "worker/base/json.h"
+
+namespace lockstep {
+namespace {
+
+using enum absl::StatusCode;
+namespace fs = std::filesystem;
+
+TEST(File, AtomicWriteReplacesTheFileAndLeavesNoDraft) {
+  const TempFolder folder;
+  const fs::path path = folder.Write("a", "old");
+  ASSERT_OK(WriteFileAtomically(path, "new", 0600));
+  EXPECT_EQ(*ReadTextFile(path), "new");
+  EXPECT_EQ(fs::status(path).permissions(), fs::perms::owner_read | fs::perms::owner_write);
+  EXPECT_EQ(std::distance(fs::directory_iterator(folder.path()), {}), 1);
+}
+
+TEST(File, ErrorsNameThePath) {
+  const TempFolder folder;
+  EXPECT_THAT(ReadTextFile(folder.path() / "absent"), FailsWith(kNotFound, "absent"));
+  EXPECT_THAT(WriteFileAtomically(folder.path() / "no/file", ""), FailsWith(kNotFound, "no/file"));
+}
+
+TEST(Json, ReadsAFileSavedOnWindows) {
+  const TempFolder folder;
+  ASSERT_OK_AND_ASSIGN(const Json value,
+                       ReadJsonObject(folder.Write("a", "\xEF\xBB\xBF{\r\n\"b\": 1\r\n}\r\n\r\n")));
+  EXPECT_EQ(ToJsonLine(value), R"({"b":1})");
+}
+
+TEST(Json, ErrorsNameTheLine) {
+  const TempFolder folder;
+  EXPECT_THAT(ReadJsonObject(folder.Write("a", "{\n,")), FailsWith(kInvalidArgument, "line 2"));
+  EXPECT_THAT(ReadJsonObject(folder.Write("a", "[]")), FailsWith(kInvalidArgument, "JSON object"));
+}
+
+}  // namespace
+}  // namespace lockstep

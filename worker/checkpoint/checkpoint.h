@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <memory>
+
+#include <absl/status/statusor.h>
+
+#include "kernels/types.h"
+#include "worker/base/types.h"
+#include "worker/checkpoint/model_config.h"
+
+namespace lockstep {
+
+struct TensorId {
+  Role role;
+  int layer = 0;
+  bool bias = false;
+};
+
+// A model's tensors by role, each known to exist with the shape that its TensorSpec gives.
+// Any thread may call it.
+class Checkpoint {
+ public:
+  virtual ~Checkpoint() = default;
+
+  virtual DType dtype(TensorId tensor) const = 0;
+
+  // Copies a slice to `out`, dense and row-major, in the tensor's own dtype. Reads nothing else.
+  virtual absl::Status Read(TensorId tensor, Range rows, Range columns, std::byte* out) const = 0;
+};
+
+// Reads the headers of the safetensors files in `folder`, and checks every tensor of `config`.
+absl::StatusOr<std::unique_ptr<Checkpoint>> OpenCheckpoint(const std::filesystem::path& folder,
+                                                           const ModelConfig& config);
+
+// Random weights in `config.dtype`. A value depends on its place alone, not on how it is sliced.
+std::unique_ptr<Checkpoint> DummyCheckpoint(const ModelConfig& config);
+
+}  // namespace lockstep

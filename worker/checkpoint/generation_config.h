@@ -1,0 +1,27 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "worker/base/types.h"
+
+namespace lockstep {
+
+// How a model's authors want it sampled: the keys present in generation_config.json.
+struct GenerationConfig {
+  std::vector<TokenId> eos_token_ids;  // With config.json's; sorted and distinct.
+  std::optional<float> temperature;
+  std::optional<int> top_k;
+  std::optional<float> top_p;
+  std::optional<float> min_p;
+  std::optional<float> repetition_penalty;
+  std::optional<int> max_new_tokens;
+};
+
+// generation_config.json itself may be absent.
+absl::StatusOr<GenerationConfig> ReadGenerationConfig(const std::filesystem::path& folder);
+
+}  // namespace lockstep

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include <absl/status/statusor.h>
+
+namespace lockstep {
+
+struct ModelSource {
+  std::string model;  // A folder or a hub id.
+  std::string revision = "main";
+};
+
+enum class ModelFiles {
+  kConfig,         // config.json alone.
+  kAllButWeights,  // With the generation config, the tokenizer and the chat template.
+  kAll,
+};
+
+// The folder that holds `files` of the model: the given one, or a snapshot in the Hugging Face
+// cache. Downloads what the cache lacks, with progress on stderr. Several processes may ask for
+// one model at once; each file is fetched once.
+absl::StatusOr<std::filesystem::path> LocateModel(const ModelSource& source, ModelFiles files);
+
+// The same, but asks the hub what the revision is now, even if the cache could answer.
+absl::StatusOr<std::filesystem::path> DownloadModel(const ModelSource& source);
+
+}  // namespace lockstep

@@ -1,0 +1,101 @@
+// What the decoder needs to know about a model, with every family's spelling resolved.
+#pragma once
+
+#include <array>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "kernels/types.h"
+
+namespace lockstep {
+
+// What a tensor's dimension counts. It gives both the extent and the way ranks cut it.
+enum class Axis : uint8_t {
+  kOne,  // The single row of a vector.
+  kHidden,
+  kHeadDim,
+  kQueries,  // num_heads * head_dim
+  kKeys,     // num_kv_heads * head_dim
+  kFfn,
+  kVocab,
+};
+
+// What the decoder does with a tensor, whatever its family calls it.
+enum class Role : uint8_t {
+  // Once in a model.
+  kEmbedding,
+  kFinalNorm,
+  kHead,
+  // Once in a layer.
+  kAttentionNorm,
+  kQuery,
+  kKey,
+  kValue,
+  kQueryNorm,
+  kKeyNorm,
+  kAttentionOutput,
+  kPostAttentionNorm,  // On the attention's output, before it joins the residual.
+  kFfnNorm,
+  kGate,
+  kUp,
+  kDown,
+  kPostFfnNorm,
+};
+
+// A weight of shape [rows, columns]. A norm's is [kOne, columns], and a bias is [kOne, rows].
+struct TensorSpec {
+  Role role;
+  std::string name;  // Without the model's and the layer's prefix, or ".weight".
+  Axis rows;
+  Axis columns;
+  bool has_bias = false;
+
+  bool in_each_layer() const { return role >= Role::kAttentionNorm; }
+};
+
+enum class LayerKind : uint8_t { kFull, kSliding };
+
+// Rotary embedding with the scaling applied. Element i pairs with i + head_dim / 2.
+struct Rope {
+  std::vector<float> frequencies;  // [head_dim / 2], in radians per position.
+  float scale = 1;                 // Multiplies both cosine and sine.
+};
+
+struct ModelConfig {
+  std::string family;              // config.json's model_type.
+  DType dtype = DType::kBFloat16;  // As config.json declares it; the files have the last word.
+
+  int vocab_size = 0;
+  int hidden_size = 0;
+  int ffn_size = 0;
+  int num_heads = 0;
+  int num_kv_heads = 0;  // Divides num_heads.
+  int head_dim = 0;      // Even.
+  int max_positions = 0;
+
+  std::vector<LayerKind> layers;
+  int window = 0;            // Keys that a query of a sliding layer sees, its own included.
+  std::array<Rope, 2> rope;  // By LayerKind.
+
+  Activation activation = Activation::kSilu;
+  float score_scale = 0;
+  float norm_epsilon = 0;
+  float norm_weight_offset = 0;  // A norm multiplies by (offset + weight).
+  float embedding_scale = 1;     // Before any rounding to the activations' type.
+  float logit_cap = 0;           // Logits become cap * tanh(logit / cap); 0 leaves them alone.
+
+  // The tensors that this model has. With tied embeddings there is no kHead.
+  std::vector<TensorSpec> tensors;
+
+  int num_layers() const { return static_cast<int>(layers.size()); }
+  int Extent(Axis axis) const;
+  const TensorSpec* Find(Role role) const;  // Null if the model has none.
+};
+
+// Reads `folder`/config.json, and nothing else.
+absl::StatusOr<ModelConfig> ReadModelConfig(const std::filesystem::path& folder);
+
+}  // namespace lockstep

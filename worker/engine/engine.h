@@ -1,0 +1,56 @@
+// What the front ends see of the ranks behind them.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "worker/scheduler/request.h"
+
+namespace lockstep {
+
+struct RankInfo {
+  int rank = 0;
+  std::string host;
+  int pid = 0;
+  std::string device;  // "cpu", or the rank's entry of CUDA_VISIBLE_DEVICES.
+  int64_t weights_bytes = 0;
+  int64_t workspace_bytes = 0;
+  int64_t kv_ceiling_bytes = 0;
+};
+
+struct EngineLoad {
+  int num_running = 0;
+  int num_waiting = 0;
+  int num_kv_pages = 0;
+  int num_kv_pages_used = 0;
+  int64_t num_steps = 0;
+  int64_t num_preemptions = 0;
+};
+
+// Any thread may call it.
+class Engine {
+ public:
+  // Runs on the engine's thread between two steps, possibly before Submit has returned: it must
+  // be quick and must not block. It may call Cancel.
+  using Listener = std::function<void(RequestUpdate)>;
+
+  virtual ~Engine() = default;
+
+  // Refuses an invalid request (kInvalidArgument), or any if the queue is full
+  // (kResourceExhausted) or the engine is stopping (kUnavailable). Otherwise `listener` gets
+  // updates up to a last one, whatever happens, and is then destroyed.
+  virtual absl::StatusOr<RequestId> Submit(Request request, Listener listener) = 0;
+
+  // Ends the request with kCancelled and frees what it holds, unless it has ended already.
+  virtual void Cancel(RequestId id) = 0;
+
+  virtual RequestLimits limits() const = 0;
+  virtual const std::vector<RankInfo>& ranks() const = 0;
+  virtual EngineLoad load() const = 0;
+};
+
+}  // namespace lockstep
