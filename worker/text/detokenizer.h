@@ -5,12 +5,17 @@
 #include <vector>
 
 #include "worker/base/types.h"
+#include "worker/text/stop_strings.h"
 #include "worker/text/tokenizer.h"
 
 namespace lockstep {
 
 // Turns one sequence's tokens into text as they come. Every piece it returns is valid UTF-8, and
 // none has to be taken back: it holds half characters, and what may be the start of a stop string.
+//
+// The pieces join to what `tokenizers` decodes, but for one case. If a run of <0xNN> tokens turns
+// out not to be UTF-8, `tokenizers` replaces every byte of it; here the whole characters before the
+// fault have been released, and stay.
 class Detokenizer {
  public:
   struct Options {
@@ -30,7 +35,22 @@ class Detokenizer {
   std::string Flush();
 
   // The stop string that ended the text, or null.
-  const std::string* matched_stop() const;
+  const std::string* matched_stop() const { return stop_strings_.matched(); }
+
+ private:
+  // These two move bytes from `unfinished_` to `text`, with U+FFFD for what is not UTF-8.
+  void TakeFinishedChars(std::string& text);
+  void TakeRest(std::string& text);
+
+  std::string Release(absl::string_view text);
+
+  const TokenDecoder* decoder_;
+  bool skip_special_tokens_;
+  int num_spaces_to_strip_;
+  std::string unfinished_;  // Between calls, the start of one character.
+  // Whether the last token was a <0xNN>, and whether the run of those has had a bad byte.
+  enum class ByteRun { kNone, kValid, kBroken } byte_run_ = ByteRun::kNone;
+  StopStrings stop_strings_;
 };
 
 // A whole text at once.

@@ -13,28 +13,43 @@
 
 namespace lockstep {
 
+class TokenDecoder;
+struct TokenizerSpec;
+
 // Turns text into the ids that Hugging Face's `tokenizers` gives for the same tokenizer.json.
 // Immutable: any thread may call it.
 class Tokenizer {
  public:
   // Reads `folder`/tokenizer.json.
   static absl::StatusOr<std::unique_ptr<Tokenizer>> Load(const std::filesystem::path& folder);
+  explicit Tokenizer(TokenizerSpec spec);
   ~Tokenizer();
 
   // Fails on text that is not UTF-8.
   absl::StatusOr<std::vector<TokenId>> Encode(absl::string_view text,
                                               bool add_special_tokens) const;
 
+  // `token` is spelled as in tokenizer.json.
   std::optional<TokenId> Find(absl::string_view token) const;
 
   // One more than the largest id. A model's vocabulary may be larger or smaller.
   int size() const;
 
-  // The most bytes of input that one token can stand for, to refuse a huge text unread.
+  // The most bytes of input that one token can stand for, to refuse a huge text unread. Input
+  // that the tokenizer throws away does not count: white space that an added token absorbs, and
+  // characters that the vocabulary cannot spell.
   int max_token_bytes() const;
 
   // The bytes that a token adds in the middle of a text; empty for an id without a token.
   absl::string_view Bytes(TokenId id) const;
+
+  // For Detokenizer.
+  const TokenDecoder& decoder() const;
+
+ private:
+  struct Stages;
+
+  std::unique_ptr<const Stages> stages_;
 };
 
 }  // namespace lockstep

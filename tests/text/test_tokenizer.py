@@ -1,0 +1,204 @@
+"""Our tokenizer against Hugging Face's `tokenizers`, on the same tokenizer.json."""
+
+import functools
+import itertools
+import json
+import os
+import random
+import subprocess
+import unicodedata
+from pathlib import Path
+
+import pytest
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers.decoders import Fuse
+
+from tests.text import vocabularies
+
+ROOT = Path(__file__).parents[2]
+TOOL = Path(os.environ.get("LOCKSTEP_BUILD_DIR", ROOT / "build")) / "tests/bin/tokenizer_tool"
+
+PROSE = [
+    "",
+    " ",
+    "Hello world",
+    " Hello  world!\n",
+    "I'm sure they'LL say it'ſ 'twas 3.14159, or 1234567 ½ ²³ Ⅷ ٣٤٥.",
+    "def f(x):\n\tif x <= 0:\r\n        return {'a': [1, 2]}  # done\n\n\n",
+    "北京是中国的首都。日本語のテキスト、カタカナ。한국어 문장입니다. 𠮷野家",
+    "Привет, мир! Γειά σου. مرحبا بالعالم שָׁלוֹם नमस्ते दुनिया สวัสดีครับ",
+    "👩‍👩‍👧‍👦 🇯🇵 👍🏽 ❤️ 🫠🦜",
+    "cafe\u0301 café \u212b \u1100\u1161\u11a8 \uac00\u11a7 q\u0307\u0323 \u0958 \u0344",
+    "a\u00a0b \u180e\u180e c\u2028\u3000\u0085 d\u200b\ufeff\x1c\x1f e\x00\x04\x7f \ufffd",
+    "▁ marks ▁▁of▁ its own Ġ Ċ <0x41>",
+    "sing ing, ing_ 1ing éing ing\u0301 Ⓐing a word  word. sword two words <ab>c <a b>c",
+]
+# Runs long enough for the heap, and for a quadratic step to be felt.
+RUNS = [unit * 3000 + "x" for unit in (" ", "\n", " \n", "a", "9", "的", "=", "\u0301\u0323")]
+FRAGMENTS = [*" \n\t\r'._-1aZé▁中🦜\u0301\u00a0\u3000", "  ", "'s", "'RE", "the", " the", "123"]
+
+
+@functools.cache
+def characters():
+    """The characters on which Unicode 9 to 16 agree, by category. docs/ names the others."""
+
+    def is_settled(character):
+        if unicodedata.combining(character) or unicodedata.decomposition(character):
+            return unicodedata.ucd_3_2_0.category(character) != "Cn"
+        return True
+
+    groups = {}
+    for character in map(chr, range(0x30000)):
+        category = unicodedata.category(character)
+        if category not in ("Cn", "Cs") and is_settled(character):
+            groups.setdefault(category, []).append(character)
+    return list(groups.values())
+
+
+def varied_texts(added_tokens):
+    rng = random.Random(1)
+    source = (ROOT / "worker/text/bpe.cc").read_text()
+    texts = [*PROSE, *RUNS, source, Path(__file__).read_text()]
+    draws = [
+        lambda: rng.choice(FRAGMENTS),
+        lambda: rng.choice(added_tokens),
+        lambda: rng.choice(added_tokens)[: rng.randrange(1, 5)],
+        lambda: rng.choice(rng.choice(characters())),
+        lambda: rng.choice(PROSE)[rng.randrange(20) :][:12],
+    ]
+    for _ in range(600):
+        mix = rng.choices(draws, [rng.random() ** 2 for _ in draws], k=rng.randrange(1, 30))
+        texts.append("".join(draw() for draw in mix))
+    return texts
+
+
+def run_tool(folder, command, special, lines):
+    arguments = [TOOL, folder, command, *(["--special"] if special else [])]
+    stdin = "".join(line + "\n" for line in lines)
+    result = subprocess.run(arguments, input=stdin, capture_output=True, text=True, timeout=60)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.splitlines()
+
+
+def encode(folder, texts, special=False):
+    lines = run_tool(folder, "encode", special, [text.encode().hex() for text in texts])
+    return [list(map(int, line.split())) for line in lines]
+
+
+def decode(folder, sequences, special=False):
+    lines = run_tool(folder, "decode", special, [" ".join(map(str, ids)) for ids in sequences])
+    return [bytes.fromhex(line).decode() for line in lines]
+
+
+def assert_same_ids(folder, reference, texts, special=False):
+    for text, ids in zip(texts, encode(folder, texts, special), strict=True):
+        assert ids == reference.encode(text, add_special_tokens=special).ids, ascii(text[:200])
+
+
+@pytest.fixture(scope="module", params=[*vocabularies.REAL, *vocabularies.VARIANTS])
+def vocabulary(request, tmp_path_factory):
+    if request.param in vocabularies.REAL:
+        folder = vocabularies.real_folder(request.param)
+    else:
+        base, edits = vocabularies.VARIANTS[request.param]
+        folder = vocabularies.write_variant(base, edits, tmp_path_factory.mktemp(request.param))
+    reference = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    added = sorted(token.content for token in reference.get_added_tokens_decoder().values())
+    return folder, reference, varied_texts(added)
+
+
+def test_ids_match(vocabulary):
+    folder, reference, texts = vocabulary
+    assert_same_ids(folder, reference, texts)
+    assert_same_ids(folder, reference, PROSE, special=True)
+
+
+def loses_whole_characters(reference, ids, special):
+    """Whether a bad run of <0xNN> starts with a good character: the one known difference."""
+    added = reference.get_added_tokens_decoder()
+    kept = [i for i in ids if special or not (i in added and added[i].special)]
+    tokens = [token for token in map(reference.id_to_token, kept) if token is not None]
+    for is_byte, run in itertools.groupby(tokens, lambda token: token.startswith("<0x")):
+        try:
+            bytes(int(token[3:5], 16) for token in run if is_byte).decode()
+        except UnicodeDecodeError as error:
+            if error.start > 0:
+                return True
+    return False
+
+
+@pytest.mark.parametrize("special", [False, True])
+def test_decoded_text_matches(vocabulary, special):
+    folder, reference, texts = vocabulary
+    rng = random.Random(2)
+    size = reference.get_vocab_size()
+    sequences = encode(folder, texts, special=True)
+    sequences += [ids[rng.randrange(len(ids)) :][:8] for ids in sequences if ids]
+    # Single bytes have the lowest ids, and added tokens the lowest or the highest.
+    pools = [range(300), range(size), range(size - 12, size + 3)]
+    sequences += [[rng.choice(rng.choice(pools)) for _ in range(8)] for _ in range(500)]
+    sequences += [list(range(start, start + 1000)) for start in range(300, size, 1000)]
+    num_compared = 0
+    for ids, text in zip(sequences, decode(folder, sequences, special), strict=True):
+        expected = reference.decode(ids, skip_special_tokens=not special)
+        if text != expected and loses_whole_characters(reference, ids, special):
+            continue
+        assert text == expected, ids
+        num_compared += 1
+    assert num_compared > 0.8 * len(sequences)
+
+
+def test_published_ids():
+    expected = {"mistral": [1, 22557, 1526], "llama3": [128000, 9906, 1917], "qwen": [9707, 1879]}
+    for name, ids in expected.items():
+        assert encode(vocabularies.real_folder(name), ["Hello world"], special=True) == [ids]
+
+
+BEHAVIORS = ["removed", "isolated", "merged_with_previous", "merged_with_next", "contiguous"]
+PRE_TOKENIZERS = [
+    *(
+        pre_tokenizers.Split(pattern, behavior, invert)
+        for pattern in (".", Regex(r"^a|[\s\d]|b+$"))
+        for behavior in BEHAVIORS
+        for invert in (False, True)
+    ),
+    *(
+        pre_tokenizers.Metaspace(prepend_scheme=scheme, split=split)
+        for scheme in ("always", "first", "never")
+        for split in (False, True)
+    ),
+    pre_tokenizers.Digits(individual_digits=False),
+    pre_tokenizers.ByteLevel(add_prefix_space=True),
+    pre_tokenizers.Sequence(
+        [pre_tokenizers.Split(".", "removed"), pre_tokenizers.Metaspace(prepend_scheme="first")]
+    ),
+    pre_tokenizers.Sequence([pre_tokenizers.ByteLevel(), pre_tokenizers.Digits()]),
+]
+
+
+@pytest.mark.parametrize("index", range(len(PRE_TOKENIZERS)))
+def test_options_that_no_real_vocabulary_here_uses(index, tmp_path):
+    rng = random.Random(index)
+    alphabet = [*"aab  .1\né", "<t>"]
+    corpus = ["".join(rng.choices(alphabet, k=20)) for _ in range(100)]
+    texts = ["".join(rng.choices([*alphabet, *"xyz▁"], k=rng.randrange(90))) for _ in range(100)]
+
+    # Trained without the pre-tokenizer, its merges cross every boundary that a mistake could lose.
+    tokenizer = Tokenizer(models.BPE())
+    special = ["<unk>", "<t>", "<0x7A>"]
+    trainer = trainers.BpeTrainer(vocab_size=300, special_tokens=special, show_progress=False)
+    marked = [text.replace(" ", mark) for text in corpus for mark in " ▁Ġ"]
+    tokenizer.train_from_iterator(marked, trainer)
+    tokenizer.normalizer = normalizers.Replace("é", "ab") if index % 2 else None
+    tokenizer.pre_tokenizer = PRE_TOKENIZERS[index]
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "<t> $A <unk> <t>", special_tokens=[("<unk>", 0), ("<t>", 1)]
+    )
+    tokenizer.decoder = Fuse()
+    spec = json.loads(tokenizer.to_str())
+    spec["model"]["unk_token"] = rng.choice(["<unk>", "<unk>", None])
+    for flag in ("fuse_unk", "byte_fallback", "ignore_merges"):
+        spec["model"][flag] = rng.random() < 0.5
+    rng.shuffle(spec["model"]["merges"])
+    (tmp_path / "tokenizer.json").write_text(json.dumps(spec))
+    assert_same_ids(tmp_path, Tokenizer.from_str(json.dumps(spec)), texts, special=True)

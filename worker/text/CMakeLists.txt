@@ -1,0 +1,6 @@
+lockstep_library(text
+  SOURCES added_tokens.cc bpe.cc detokenizer.cc normalizer.cc pre_tokenizer.cc regex.cc
+          stop_strings.cc token_decoder.cc tokenizer.cc tokenizer_json.cc vocabulary.cc
+  PUBLIC lockstep::base
+  PRIVATE absl::fixed_array absl::function_ref PkgConfig::pcre2 PkgConfig::utf8proc
+          simdjson::simdjson)

@@ -1,0 +1,94 @@
+#include "worker/text/normalizer.h"
+
+#include <algorithm>
+#include <array>
+
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_replace.h>
+#include <glog/logging.h>
+#include <utf8proc.h>
+
+#include "worker/text/utf8.h"
+
+namespace lockstep {
+namespace {
+
+constexpr auto kNfcOptions = static_cast<utf8proc_option_t>(UTF8PROC_STABLE | UTF8PROC_COMPOSE);
+
+int CombiningClass(int32_t code) { return utf8proc_get_property(code)->combining_class; }
+
+// Orders and composes decomposed `codes`, and moves them to `out`.
+void Compose(std::vector<int32_t>& codes, std::string& out) {
+  for (auto marks = codes.begin(); marks != codes.end();) {
+    marks = std::find_if(marks, codes.end(), CombiningClass);
+    const auto end = std::find_if_not(marks, codes.end(), CombiningClass);
+    if (end - marks > 1) std::ranges::stable_sort(marks, end, {}, CombiningClass);
+    marks = end;
+  }
+  codes.push_back(0);  // Room for the terminator, as the text is re-encoded in place.
+  const auto size = utf8proc_reencode(codes.data(), std::ssize(codes) - 1, kNfcOptions);
+  out.append(reinterpret_cast<const char*>(codes.data()), size);
+  codes.clear();
+}
+
+// utf8proc_NFC would do all this, but it orders combining marks by swapping neighbours, which is
+// quadratic in a run of them.
+void AppendNfc(absl::string_view text, std::vector<int32_t>& codes, std::string& out) {
+  while (!text.empty()) {
+    const auto code = static_cast<int32_t>(PopFirstChar(text));
+    if (code == 0x11A7) Compose(codes, out);  // utf8proc 2.8 loses this vowel after a syllable.
+    std::array<int32_t, 4> parts;
+    const auto size =
+        utf8proc_decompose_char(code, parts.data(), parts.size(), kNfcOptions, nullptr);
+    CHECK(size > 0 && size <= std::ssize(parts));
+    for (int i = 0; i < size; ++i) codes.push_back(parts[i]);
+  }
+  Compose(codes, out);
+}
+
+std::string Rewrite(Normalizer::Nfc, absl::string_view text) {
+  std::string out;
+  out.reserve(text.size());
+  std::vector<int32_t> codes;
+  // ASCII never changes or joins what precedes it, though it may take the marks that follow.
+  for (const char* done = text.begin(); done != text.end();) {
+    const char* begin = std::find_if_not(done, text.end(), IsAscii);
+    const char* end = std::find_if(begin, text.end(), IsAscii);
+    if (begin != done) --begin;
+    out.append(done, begin);
+    AppendNfc(absl::string_view(begin, end - begin), codes, out);
+    done = end;
+  }
+  return out;
+}
+
+std::string Rewrite(const Normalizer::Prepend& step, absl::string_view text) {
+  return text.empty() ? "" : absl::StrCat(step.prefix, text);
+}
+
+std::string Rewrite(const Normalizer::Replace& step, absl::string_view text) {
+  return absl::StrReplaceAll(text, {{step.from, step.to}});
+}
+
+}  // namespace
+
+absl::string_view Normalizer::Apply(absl::string_view text, std::string& storage) const {
+  for (const auto& step : steps) {
+    storage = std::visit([&](const auto& kind) { return Rewrite(kind, text); }, step);
+    text = storage;
+  }
+  return text;
+}
+
+double Normalizer::MaxShrinkage() const {
+  double factor = 1;
+  for (const auto& step : steps) {
+    if (std::holds_alternative<Nfc>(step)) factor *= 3.5;  // U+1FBE U+0308 U+0301 is U+0390.
+    if (const auto* replace = std::get_if<Replace>(&step); replace && !replace->to.empty()) {
+      factor *= std::max(1.0, static_cast<double>(replace->from.size()) / replace->to.size());
+    }
+  }
+  return factor;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,118 @@
+#include "worker/text/tokenizer.h"
+
+#include <algorithm>
+#include <climits>
+#include <cmath>
+#include <utility>
+
+#include <absl/container/flat_hash_map.h>
+
+#include "worker/base/status.h"
+#include "worker/text/tokenizer_json.h"
+#include "worker/text/tokenizer_spec.h"
+#include "worker/text/utf8.h"
+
+namespace lockstep {
+
+struct Tokenizer::Stages {
+  explicit Stages(TokenizerSpec spec);
+
+  // `text` lies between added tokens that match before normalization.
+  absl::Status EncodePiece(absl::string_view text, bool starts_input,
+                           std::vector<TokenId>& ids) const;
+
+  // In the order in which a text meets them.
+  AddedTokenFinder raw_tokens;
+  Normalizer normalizer;
+  AddedTokenFinder normalized_tokens;
+  PreTokenizer pre_tokenizer;
+  Bpe bpe;
+  std::vector<TokenId> prefix;
+  std::vector<TokenId> suffix;
+  TokenDecoder decoder;
+
+  absl::flat_hash_map<std::string, TokenId> added_ids;
+  size_t max_normalized_token_bytes = 4;  // An unknown token stands for any character.
+};
+
+Tokenizer::Stages::Stages(TokenizerSpec spec)
+    : normalizer(std::move(spec.normalizer)),
+      pre_tokenizer(std::move(spec.pre_tokenizer)),
+      bpe(std::move(spec.vocabulary), spec.merges, spec.bpe_options),
+      prefix(std::move(spec.prefix)),
+      suffix(std::move(spec.suffix)),
+      decoder(std::move(spec.decoder_rules)) {
+  const TokenStrings& spellings = bpe.vocabulary().spellings();
+  const bool char_per_byte = pre_tokenizer.SpellsBytes();
+  for (TokenId id = 0; id < spellings.size(); ++id) {
+    const absl::string_view spelling = spellings[id];
+    decoder.Set(id, spelling, /*special=*/false);
+    const size_t excess = char_per_byte ? std::ranges::count_if(spelling, IsContinuationByte) : 0;
+    max_normalized_token_bytes = std::max(max_normalized_token_bytes, spelling.size() - excess);
+  }
+  std::string storage;
+  for (const AddedToken& token : spec.added_tokens) {
+    const absl::string_view spelling =
+        token.normalized ? normalizer.Apply(token.content, storage) : token.content;
+    (token.normalized ? normalized_tokens : raw_tokens).Add(spelling, token);
+    decoder.Set(token.id, spelling, token.special);
+    added_ids.emplace(token.content, token.id);
+    max_normalized_token_bytes = std::max(max_normalized_token_bytes, spelling.size());
+  }
+}
+
+absl::Status Tokenizer::Stages::EncodePiece(absl::string_view text, bool starts_input,
+                                            std::vector<TokenId>& ids) const {
+  std::string storage;
+  const absl::string_view normalized = normalizer.Apply(text, storage);
+  return normalized_tokens.Encode(normalized, ids, [&](absl::string_view part) {
+    return pre_tokenizer.ForEachWord(part, starts_input && part.data() == normalized.data(),
+                                     [&](absl::string_view word) { bpe.Encode(word, ids); });
+  });
+}
+
+absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(const std::filesystem::path& folder) {
+  ASSIGN_OR_RETURN(TokenizerSpec spec, ReadTokenizerJson(folder / "tokenizer.json"));
+  return std::make_unique<Tokenizer>(std::move(spec));
+}
+
+Tokenizer::Tokenizer(TokenizerSpec spec) : stages_(std::make_unique<Stages>(std::move(spec))) {}
+
+Tokenizer::~Tokenizer() = default;
+
+absl::StatusOr<std::vector<TokenId>> Tokenizer::Encode(absl::string_view text,
+                                                       bool add_special_tokens) const {
+  // Normalizing can triple a text, and positions within a word are 32-bit.
+  constexpr size_t kMaxTextBytes = 256 << 20;
+  if (text.size() > kMaxTextBytes) {
+    return InvalidArgument("the text has ", text.size(), " bytes; the limit is ", kMaxTextBytes);
+  }
+  if (const size_t offset = ValidUtf8Size(text); offset < text.size()) {
+    return InvalidArgument("the text is not UTF-8 at byte ", offset);
+  }
+  std::vector<TokenId> ids;
+  if (add_special_tokens) ids = stages_->prefix;
+  RETURN_IF_ERROR(stages_->raw_tokens.Encode(text, ids, [&](absl::string_view piece) {
+    return stages_->EncodePiece(piece, piece.data() == text.data(), ids);
+  }));
+  if (add_special_tokens) ids.insert(ids.end(), stages_->suffix.begin(), stages_->suffix.end());
+  return ids;
+}
+
+std::optional<TokenId> Tokenizer::Find(absl::string_view token) const {
+  const auto added = stages_->added_ids.find(token);
+  return added != stages_->added_ids.end() ? added->second : stages_->bpe.vocabulary().Find(token);
+}
+
+int Tokenizer::size() const { return stages_->decoder.size(); }
+
+int Tokenizer::max_token_bytes() const {
+  const double bytes = stages_->normalizer.MaxShrinkage() * stages_->max_normalized_token_bytes;
+  return static_cast<int>(std::min<double>(std::ceil(bytes), INT_MAX));
+}
+
+absl::string_view Tokenizer::Bytes(TokenId id) const { return stages_->decoder.Bytes(id); }
+
+const TokenDecoder& Tokenizer::decoder() const { return stages_->decoder; }
+
+}  // namespace lockstep
