@@ -1,0 +1,121 @@
+#include "launcher/client/commands.h"
+
+#include <limits>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include <CLI/CLI.hpp>
+
+#include "launcher/client/bench.h"
+#include "launcher/client/client.h"
+#include "launcher/client/formats.h"
+#include "worker/base/status.h"
+
+namespace lockstep {
+namespace {
+
+void AddSamplingFlags(CLI::App& command, SamplingFlags& flags) {
+  const auto add = [&](const char* name, auto& value, const char* help) {
+    return command.add_option(name, value, help)->group("Sampling (defaults are the model's)");
+  };
+  add("--max-tokens", flags.max_tokens, "The most tokens in an answer");
+  add("--temperature", flags.temperature, "0 takes the likeliest token");
+  add("--top-k", flags.top_k, "Keep this many of the likeliest tokens; 0 keeps all");
+  add("--top-p", flags.top_p, "Keep the likeliest tokens up to this much probability");
+  add("--min-p", flags.min_p, "Drop tokens less likely than this share of the likeliest");
+  add("--repetition-penalty", flags.repetition_penalty, "Above 1, discourages any repeat");
+  add("--frequency-penalty", flags.frequency_penalty, "Lowers a logit for each use of its token");
+  add("--presence-penalty", flags.presence_penalty, "Lowers a logit once its token is used");
+  add("--seed", flags.seed, "Makes the answer repeatable");
+  const CLI::Option* stop =
+      add("--stop", flags.stop, "End the answer before this text; may be repeated")
+          ->allow_extra_args(false);
+  command.add_flag("--ignore-eos", flags.ignore_eos, "Go on past the model's end of text")
+      ->group(stop->get_group());
+}
+
+void AddChatFlags(CLI::App& command, ChatOptions& options) {
+  command.add_option("--system", options.system, "A system message to start the conversation");
+  AddSamplingFlags(command, options.sampling);
+}
+
+void AddBenchFlags(CLI::App& command, BenchOptions& options) {
+  const auto add = [&](const char* name, auto& value, const char* help) {
+    return command.add_option(name, value, help)
+        ->check(CLI::Range(1, std::numeric_limits<int>::max()).description(""));
+  };
+  add("--prompt-tokens", options.prompt_tokens, "Random tokens in a prompt")->capture_default_str();
+  add("--output-tokens", options.output_tokens, "Tokens in an answer")->capture_default_str();
+  add("--concurrency", options.concurrency, "Requests under way at once")->capture_default_str();
+  add("--requests", options.requests, "Requests in all; by default 4 times the concurrency");
+  command.add_flag("--json", options.json, "Print one JSON object");
+}
+
+struct StatusOptions {
+  bool json = false;
+};
+
+void AddStatusFlags(CLI::App& command, StatusOptions& options) {
+  command.add_flag("--json", options.json, "Print one JSON object");
+}
+
+absl::Status ShowStatus(const std::string& address, const StatusOptions& options) {
+  ASSIGN_OR_RETURN(const auto client, Client::Create(address));
+  ASSIGN_OR_RETURN(const v1::GetStatusResponse status, client->GetStatus());
+  return Print(options.json ? StatusJson(status) : StatusTable(status));
+}
+
+template <typename Options>
+void AddClientCommand(CLI::App& app, Command& chosen, const char* name, const char* help,
+                      void (*add_flags)(CLI::App&, Options&),
+                      absl::Status (*run)(const std::string& address, const Options&)) {
+  struct Flags {
+    std::string server = "127.0.0.1:50051";
+    std::optional<std::string> endpoint_file;
+    Options options;
+  };
+  const auto flags = std::make_shared<Flags>();
+
+  CLI::App& command = *app.add_subcommand(name, help);
+  CLI::Option* server = command.add_option("--server", flags->server, "The server's gRPC address")
+                            ->type_name("HOST:PORT")
+                            ->capture_default_str();
+  command.add_option("--endpoint-file", flags->endpoint_file, "Read it from a file of `serve`")
+      ->type_name("FILE")
+      ->excludes(server);
+  add_flags(command, flags->options);
+
+  command.callback([&chosen, flags, run] {
+    chosen = [flags, run]() -> absl::Status {
+      if (flags->endpoint_file) {
+        ASSIGN_OR_RETURN(flags->server, ReadGrpcEndpoint(*flags->endpoint_file));
+      }
+      return run(flags->server, flags->options);
+    };
+  });
+}
+
+}  // namespace
+
+void AddGenerateFlags(CLI::App& command, GenerateOptions& options) {
+  command.add_option("--prompt", options.prompt, "What to say to the model")->required();
+  CLI::Option* raw =
+      command.add_flag("--raw", options.raw, "Continue the prompt as it is, not as a chat turn");
+  command.add_flag("--json", options.json, "Print one JSON object, with token ids and logprobs");
+  AddChatFlags(command, options.chat);
+  raw->excludes("--system");
+}
+
+void AddClientCommands(CLI::App& app, Command& chosen) {
+  AddClientCommand(app, chosen, "generate", "Ask a running server for one answer", AddGenerateFlags,
+                   Generate);
+  AddClientCommand(app, chosen, "chat", "Talk with a running server, a line for each turn",
+                   AddChatFlags, Chat);
+  AddClientCommand(app, chosen, "status", "Show a running server's ranks, memory and load",
+                   AddStatusFlags, ShowStatus);
+  AddClientCommand(app, chosen, "bench", "Measure a running server's latency and throughput",
+                   AddBenchFlags, Bench);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,28 @@
+// What the client commands read and print. Every text here ends in a newline.
+#pragma once
+
+#include <string>
+
+#include <absl/status/statusor.h>
+#include <absl/strings/string_view.h>
+
+#include "launcher/client/bench.h"
+#include "lockstep/v1/generate.pb.h"
+
+namespace lockstep {
+
+// The gRPC address in a file that `serve --endpoint-file` wrote.
+absl::StatusOr<std::string> ReadGrpcEndpoint(const std::string& path);
+
+std::string AnswerJson(const v1::GenerateResponse& answer);
+
+std::string StatusJson(const v1::GetStatusResponse& status);
+std::string StatusTable(const v1::GetStatusResponse& status);
+
+std::string BenchJson(const BenchReport& report);
+std::string BenchTable(const BenchReport& report);
+
+// To stdout, unbuffered.
+absl::Status Print(absl::string_view text);
+
+}  // namespace lockstep
