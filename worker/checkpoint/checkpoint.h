@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <filesystem>
 #include <memory>
+#include <vector>
 
 #include <absl/status/statusor.h>
 
@@ -18,6 +19,19 @@ struct TensorId {
   bool bias = false;
 };
 
+struct TensorShape {
+  int rows = 0;
+  int columns = 0;
+
+  bool Contains(Range row_range, Range column_range) const;
+};
+
+// Every weight and bias of a model. Those outside the layers are at layer 0.
+std::vector<TensorId> ListTensors(const ModelConfig& config);
+
+// `tensor` must be one that the model has. A norm or a bias is a single row.
+TensorShape ShapeOf(const ModelConfig& config, TensorId tensor);
+
 // A model's tensors by role, each known to exist with the shape that its TensorSpec gives.
 // Any thread may call it.
 class Checkpoint {
@@ -31,6 +45,7 @@ class Checkpoint {
 };
 
 // Reads the headers of the safetensors files in `folder`, and checks every tensor of `config`.
+// Other tensors in the files are ignored.
 absl::StatusOr<std::unique_ptr<Checkpoint>> OpenCheckpoint(const std::filesystem::path& folder,
                                                            const ModelConfig& config);
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
 #include <filesystem>
 #include <string>
 #include <vector>
@@ -77,7 +78,7 @@ struct ModelConfig {
   int max_positions = 0;
 
   std::vector<LayerKind> layers;
-  int window = 0;            // Keys that a query of a sliding layer sees, its own included.
+  int window = 0;            // Keys that a sliding layer's query sees, its own too; else 0.
   std::array<Rope, 2> rope;  // By LayerKind.
 
   Activation activation = Activation::kSilu;
@@ -93,6 +94,7 @@ struct ModelConfig {
   int num_layers() const { return static_cast<int>(layers.size()); }
   int Extent(Axis axis) const;
   const TensorSpec* Find(Role role) const;  // Null if the model has none.
+  int64_t CountParameters() const;
 };
 
 // Reads `folder`/config.json, and nothing else.

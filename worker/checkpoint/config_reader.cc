@@ -1,0 +1,155 @@
+#include "worker/checkpoint/config_reader.h"
+
+#include <cmath>
+#include <utility>
+
+#include <glog/logging.h>
+#include <nlohmann/json.hpp>
+
+#include "worker/base/status.h"
+#include "worker/checkpoint/quote.h"
+
+namespace lockstep {
+namespace {
+
+std::string Describe(const Json& value) {
+  if (value.is_string()) return QuoteFileText(value.get_ref<const std::string&>());
+  return value.is_structured() ? absl::StrCat("an ", value.type_name()) : ToJsonLine(value);
+}
+
+bool IsNumberIn(const Json& value, double min, double max) {
+  return value.is_number() && min <= value.get<double>() && value.get<double>() <= max;
+}
+
+}  // namespace
+
+struct ConfigReader::File {
+  std::string path;
+  Json root;
+  absl::Status first_error;
+};
+
+ConfigReader::ConfigReader(std::shared_ptr<File> file, const Json* object, std::string prefix)
+    : file_(std::move(file)), object_(object), prefix_(std::move(prefix)) {}
+
+absl::StatusOr<ConfigReader> ConfigReader::Open(const std::filesystem::path& path) {
+  const auto file = std::make_shared<File>();
+  file->path = path;
+  ASSIGN_OR_RETURN(file->root, ReadJsonObject(path));
+  return ConfigReader(file, &file->root, "");
+}
+
+ConfigReader ConfigReader::Section(absl::string_view key) const {
+  const Json* section = Value(key);
+  if (section != nullptr && !section->is_object()) {
+    RejectValue(key, "an object", *section);
+    section = nullptr;
+  }
+  return {file_, section, absl::StrCat(prefix_, key, ".")};
+}
+
+ConfigReader ConfigReader::WithDefaults(absl::string_view defaults) const {
+  absl::StatusOr<Json> parsed = ParseJson(defaults, "a table of defaults");
+  CHECK(parsed.ok()) << parsed.status();
+  ConfigReader reader = *this;
+  reader.defaults_ = std::make_shared<const Json>(*std::move(parsed));
+  return reader;
+}
+
+bool ConfigReader::empty() const { return object_ == nullptr || object_->empty(); }
+
+std::optional<bool> ConfigReader::Bool(absl::string_view key) const {
+  const Json* value = Value(key);
+  if (value == nullptr) return std::nullopt;
+  if (value->is_boolean()) return value->get<bool>();
+  RejectValue(key, "true or false", *value);
+  return false;
+}
+
+std::optional<int> ConfigReader::Int(absl::string_view key, int min, int max) const {
+  const Json* value = Value(key);
+  if (value == nullptr) return std::nullopt;
+  return AsInt(key, *value, min, max);
+}
+
+std::optional<double> ConfigReader::Number(absl::string_view key, double min, double max) const {
+  const Json* value = Value(key);
+  if (value == nullptr) return std::nullopt;
+  if (IsNumberIn(*value, min, max)) return value->get<double>();
+  RejectValue(key, absl::StrCat("a number from ", min, " to ", max), *value);
+  return min;
+}
+
+std::optional<std::string> ConfigReader::String(absl::string_view key) const {
+  const Json* value = Value(key);
+  if (value == nullptr) return std::nullopt;
+  return AsString(key, *value);
+}
+
+int ConfigReader::RequiredInt(absl::string_view key, int min, int max) const {
+  if (!Has(key)) Reject(key, "needs a value");
+  return Int(key, min, max).value_or(min);
+}
+
+double ConfigReader::RequiredNumber(absl::string_view key, double min, double max) const {
+  if (!Has(key)) Reject(key, "needs a value");
+  return Number(key, min, max).value_or(min);
+}
+
+std::vector<int> ConfigReader::Ints(absl::string_view key, int min, int max) const {
+  std::vector<int> ints;
+  for (const Json* value : Values(key)) ints.push_back(AsInt(key, *value, min, max));
+  return ints;
+}
+
+std::vector<std::string> ConfigReader::Strings(absl::string_view key) const {
+  std::vector<std::string> strings;
+  for (const Json* value : Values(key)) strings.push_back(AsString(key, *value));
+  return strings;
+}
+
+void ConfigReader::Reject(absl::string_view key, absl::string_view problem,
+                          absl::StatusCode code) const {
+  file_->first_error.Update({code, absl::StrCat(file_->path, ": ", prefix_, key, " ", problem)});
+}
+
+absl::Status ConfigReader::status() const { return file_->first_error; }
+
+const Json* ConfigReader::Value(absl::string_view key) const {
+  for (const Json* object : {object_, defaults_.get()}) {
+    if (object == nullptr) continue;
+    const auto found = object->find(std::string(key));
+    if (found != object->end()) return found->is_null() ? nullptr : &*found;
+  }
+  return nullptr;
+}
+
+std::vector<const Json*> ConfigReader::Values(absl::string_view key) const {
+  const Json* value = Value(key);
+  if (value == nullptr) return {};
+  if (!value->is_array()) return {value};
+  std::vector<const Json*> items;
+  for (const Json& item : *value) items.push_back(&item);
+  return items;
+}
+
+int ConfigReader::AsInt(absl::string_view key, const Json& value, int min, int max) const {
+  if (IsNumberIn(value, min, max) && std::trunc(value.get<double>()) == value.get<double>()) {
+    return value.get<int>();
+  }
+  RejectValue(key, absl::StrCat("an integer from ", min, " to ", max), value);
+  return min;
+}
+
+std::string ConfigReader::AsString(absl::string_view key, const Json& value) const {
+  if (value.is_string()) return value.get<std::string>();
+  RejectValue(key, "a string", value);
+  return "";
+}
+
+void ConfigReader::RejectValue(absl::string_view key, absl::string_view expected,
+                               const Json& value) const {
+  Reject(key, absl::StrCat("must be ", expected, ", not ", Describe(value)));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <absl/status/statusor.h>
+#include <absl/strings/string_view.h>
+
+#include "worker/base/json.h"
+
+namespace lockstep {
+
+// Typed access to one object of a JSON configuration file. For one thread.
+//
+// An absent key takes its default, if it has one. A null is not absent: it reads as no value.
+// A bad value is recorded and a harmless one returned, so that a mapping reads straight through
+// and asks for status() at the end. Copies and sections share that status.
+class ConfigReader {
+ public:
+  static absl::StatusOr<ConfigReader> Open(const std::filesystem::path& path);
+
+  // The object under `key`; an empty one if the key has no value.
+  ConfigReader Section(absl::string_view key) const;
+
+  // The same object, with `defaults`, a JSON object of plain values, behind it.
+  ConfigReader WithDefaults(absl::string_view defaults) const;
+
+  bool empty() const;
+  bool Has(absl::string_view key) const { return Value(key) != nullptr; }
+
+  std::optional<bool> Bool(absl::string_view key) const;
+  std::optional<int> Int(absl::string_view key, int min, int max) const;
+  std::optional<double> Number(absl::string_view key, double min, double max) const;
+  std::optional<std::string> String(absl::string_view key) const;
+
+  int RequiredInt(absl::string_view key, int min, int max) const;
+  double RequiredNumber(absl::string_view key, double min, double max) const;
+
+  // A lone value counts as a list of one.
+  std::vector<int> Ints(absl::string_view key, int min, int max) const;
+  std::vector<std::string> Strings(absl::string_view key) const;
+
+  // Records "FILE: SECTION.KEY PROBLEM", unless an error came before.
+  void Reject(absl::string_view key, absl::string_view problem,
+              absl::StatusCode code = absl::StatusCode::kInvalidArgument) const;
+
+  absl::Status status() const;
+
+ private:
+  struct File;
+
+  ConfigReader(std::shared_ptr<File> file, const Json* object, std::string prefix);
+
+  const Json* Value(absl::string_view key) const;  // Null if there is none.
+  std::vector<const Json*> Values(absl::string_view key) const;
+  int AsInt(absl::string_view key, const Json& value, int min, int max) const;
+  std::string AsString(absl::string_view key, const Json& value) const;
+  void RejectValue(absl::string_view key, absl::string_view expected, const Json& value) const;
+
+  std::shared_ptr<File> file_;
+  const Json* object_;  // Inside `file_`. Null stands for an empty object.
+  std::shared_ptr<const Json> defaults_;
+  std::string prefix_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,62 @@
+// A model family is data: how its config.json reads, and what its tensors are called.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include <absl/strings/string_view.h>
+
+#include "worker/checkpoint/config_reader.h"
+#include "worker/checkpoint/model_config.h"
+
+namespace lockstep {
+
+// Which layers slide when the config has a window but no `layer_types`.
+enum class WindowRule : uint8_t {
+  kNever,  // The family has no windows, whatever the config says.
+  kEveryLayer,
+  kUpperLayers,  // Those from `max_window_layers` on, and only with `use_sliding_window`.
+  kPattern,      // All but every `sliding_window_pattern`th.
+};
+
+struct BiasRule {
+  std::vector<Role> roles;
+  absl::string_view key;  // The switch in config.json. Without one the biases are always there.
+};
+
+struct Family {
+  absl::string_view model_type;
+  std::vector<absl::string_view> architectures;
+
+  // The config.
+  absl::string_view text_section;  // The object that holds the shapes, if not the top level.
+  absl::string_view defaults;      // A JSON object: what an absent key means.
+  absl::string_view activation_key = "hidden_act";
+  absl::string_view score_divisor_key;  // Scores scale by its inverse root, not by head_dim's.
+  absl::string_view logit_cap_key;
+  absl::string_view sliding_rope_base_key;  // With it, sliding layers have a RoPE of their own.
+  WindowRule windows = WindowRule::kNever;
+
+  // The arithmetic.
+  float norm_weight_offset = 0;
+  bool scales_embedding = false;   // By the root of hidden_size.
+  bool context_is_scaled = false;  // max_position_embeddings counts the RoPE factor already.
+
+  // The tensors. A name is PREFIX + NAME, PREFIX + layer_prefix + "N." + NAME in a layer, or
+  // HEAD_PREFIX + NAME for the head. Of each list of prefixes, a checkpoint uses any one.
+  std::vector<TensorSpec> tensors;
+  std::vector<BiasRule> biases;
+  std::vector<absl::string_view> prefixes = {"model.", ""};
+  std::vector<absl::string_view> head_prefixes = {""};
+  absl::string_view layer_prefix = "layers.";
+
+  // The part of config.json that describes the decoder, with this family's defaults.
+  ConfigReader TextConfig(const ConfigReader& config) const;
+};
+
+std::span<const Family> Families();
+
+// Null if there is none.
+const Family* FindFamily(absl::string_view model_type);
+
+}  // namespace lockstep

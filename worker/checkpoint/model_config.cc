@@ -1,0 +1,254 @@
+#include "worker/checkpoint/model_config.h"
+
+#include <algorithm>
+#include <cmath>
+#include <initializer_list>
+#include <optional>
+#include <utility>
+
+#include <absl/strings/str_join.h>
+
+#include "worker/base/status.h"
+#include "worker/checkpoint/config_reader.h"
+#include "worker/checkpoint/family.h"
+#include "worker/checkpoint/quote.h"
+#include "worker/checkpoint/rope.h"
+
+namespace lockstep {
+namespace {
+
+// Well past any published model, and small enough that every extent fits an int.
+constexpr int kMaxVocabSize = 1 << 22;
+constexpr int kMaxHiddenSize = 1 << 17;
+constexpr int kMaxFfnSize = 1 << 20;
+constexpr int kMaxHeads = 1024;
+constexpr int kMaxHeadDim = 1024;
+constexpr int kMaxLayers = 1024;
+
+constexpr absl::StatusCode kUnsupported = absl::StatusCode::kUnimplemented;
+
+template <typename T>
+using Choices = std::initializer_list<std::pair<absl::string_view, T>>;
+
+// What `name`, found under `key`, stands for.
+template <typename T>
+T Choose(const ConfigReader& config, absl::string_view key, absl::string_view name,
+         Choices<T> choices) {
+  std::vector<absl::string_view> names;
+  for (const auto& [spelling, value] : choices) {
+    if (spelling == name) return value;
+    names.push_back(spelling);
+  }
+  config.Reject(key,
+                absl::StrCat(QuoteFileText(name),
+                             " is not supported; these are: ", absl::StrJoin(names, ", ")),
+                kUnsupported);
+  return choices.begin()->second;
+}
+
+bool IsKnownArchitecture(absl::string_view name) {
+  return std::ranges::any_of(Families(), [&](const Family& family) {
+    return std::ranges::count(family.architectures, name) > 0;
+  });
+}
+
+// `model_type` picks the family. `architectures` tells a language model from, say, a classifier
+// with the same body.
+absl::StatusOr<const Family*> ReadFamily(const ConfigReader& config) {
+  const std::optional<std::string> model_type = config.String("model_type");
+  const std::vector<std::string> architectures = config.Strings("architectures");
+  const Family* family = FindFamily(model_type.value_or(""));
+
+  const std::string known = absl::StrJoin(Families(), ", ", [](std::string* out, const Family& f) {
+    absl::StrAppend(out, f.model_type, " (", f.architectures.front(), ")");
+  });
+  const std::string architecture =
+      architectures.empty() ? "" : absl::StrCat(" (", QuoteFileText(architectures.front()), ")");
+  if (!model_type) {
+    config.Reject("model_type", absl::StrCat("needs a value, one of: ", known));
+  } else if (family == nullptr ||
+             !(architectures.empty() || std::ranges::any_of(architectures, IsKnownArchitecture))) {
+    config.Reject("model_type",
+                  absl::StrCat(QuoteFileText(*model_type), architecture,
+                               " is not a supported architecture; these are: ", known),
+                  kUnsupported);
+  }
+  RETURN_IF_ERROR(config.status());
+  return family;
+}
+
+void RejectUnsupported(const ConfigReader& config) {
+  if (const ConfigReader quantization = config.Section("quantization_config");
+      !quantization.empty()) {
+    const std::string method = quantization.String("quant_method").value_or("unnamed");
+    config.Reject("quantization_config",
+                  absl::StrCat("asks for ", QuoteFileText(method),
+                               ", but quantized checkpoints are not supported yet; use the "
+                               "model's bf16, fp16 or fp32 weights"),
+                  kUnsupported);
+  }
+  if (config.Bool("use_bidirectional_attention").value_or(false)) {
+    config.Reject("use_bidirectional_attention", "marks an encoder, which cannot generate text",
+                  kUnsupported);
+  }
+}
+
+std::optional<DType> ReadDType(const ConfigReader& config) {
+  const absl::string_view key = config.Has("dtype") ? "dtype" : "torch_dtype";
+  const std::optional<std::string> name = config.String(key);
+  if (!name) return std::nullopt;
+  return Choose<DType>(
+      config, key, *name,
+      {{"bfloat16", DType::kBFloat16}, {"float16", DType::kFloat16}, {"float32", DType::kFloat32}});
+}
+
+void ReadSizes(const ConfigReader& config, ModelConfig& model) {
+  model.vocab_size = config.RequiredInt("vocab_size", 1, kMaxVocabSize);
+  model.hidden_size = config.RequiredInt("hidden_size", 1, kMaxHiddenSize);
+  model.ffn_size = config.RequiredInt("intermediate_size", 1, kMaxFfnSize);
+  model.num_heads = config.RequiredInt("num_attention_heads", 1, kMaxHeads);
+  model.num_kv_heads = config.Int("num_key_value_heads", 1, kMaxHeads).value_or(model.num_heads);
+  if (model.num_heads % model.num_kv_heads != 0) {
+    config.Reject(
+        "num_key_value_heads",
+        absl::StrCat(model.num_kv_heads, " does not divide num_attention_heads ", model.num_heads));
+  }
+  model.head_dim =
+      config.Int("head_dim", 2, kMaxHeadDim).value_or(model.hidden_size / model.num_heads);
+  if (model.head_dim == 0 || model.head_dim % 2 != 0 || model.head_dim > kMaxHeadDim) {
+    config.Reject(
+        config.Has("head_dim") ? "head_dim" : "hidden_size / num_attention_heads",
+        absl::StrCat("must be even and from 2 to ", kMaxHeadDim, ", not ", model.head_dim));
+  }
+}
+
+bool HasWindow(const ConfigReader& config, WindowRule rule) {
+  if (rule == WindowRule::kUpperLayers && !config.Bool("use_sliding_window").value_or(false)) {
+    return false;
+  }
+  return rule != WindowRule::kNever && config.Has("sliding_window");
+}
+
+bool SlidesByRule(const ConfigReader& config, WindowRule rule, int layer) {
+  if (rule == WindowRule::kPattern) {
+    const absl::string_view key =
+        config.Has("sliding_window_pattern") ? "sliding_window_pattern" : "_sliding_window_pattern";
+    return (layer + 1) % config.RequiredInt(key, 1, kMaxLayers) != 0;
+  }
+  if (!HasWindow(config, rule)) return false;
+  return rule == WindowRule::kEveryLayer ||
+         layer >= config.RequiredInt("max_window_layers", 0, kMaxLayers);
+}
+
+void ReadLayers(const ConfigReader& config, WindowRule rule, ModelConfig& model) {
+  const int num_layers = config.RequiredInt("num_hidden_layers", 1, kMaxLayers);
+  if (rule != WindowRule::kNever && config.Has("layer_types")) {
+    for (const std::string& type : config.Strings("layer_types")) {
+      model.layers.push_back(Choose<LayerKind>(
+          config, "layer_types", type,
+          {{"full_attention", LayerKind::kFull}, {"sliding_attention", LayerKind::kSliding}}));
+    }
+    if (model.num_layers() != num_layers) {
+      config.Reject("layer_types", absl::StrCat("lists ", model.num_layers(),
+                                                " layers, but num_hidden_layers is ", num_layers));
+    }
+  } else {
+    for (int layer = 0; layer < num_layers; ++layer) {
+      model.layers.push_back(SlidesByRule(config, rule, layer) ? LayerKind::kSliding
+                                                               : LayerKind::kFull);
+    }
+  }
+  if (std::ranges::count(model.layers, LayerKind::kSliding) == 0) return;
+  model.window = config.RequiredInt("sliding_window", 1, kMaxPositions);
+  if (!HasWindow(config, rule)) {
+    config.Reject("layer_types", "has sliding layers, but use_sliding_window is not true");
+  }
+}
+
+void ReadArithmetic(const ConfigReader& config, const Family& family, ModelConfig& model) {
+  model.activation = Choose<Activation>(config, family.activation_key,
+                                        config.String(family.activation_key).value_or("null"),
+                                        {{"silu", Activation::kSilu},
+                                         {"swish", Activation::kSilu},
+                                         {"gelu_pytorch_tanh", Activation::kGeluTanh},
+                                         {"gelu_new", Activation::kGeluTanh}});
+  model.score_scale = 1 / std::sqrt(family.score_divisor_key.empty()
+                                        ? model.head_dim
+                                        : config.RequiredNumber(family.score_divisor_key, 1, 1e6));
+  model.norm_epsilon = config.RequiredNumber("rms_norm_eps", 0, 1);
+  model.norm_weight_offset = family.norm_weight_offset;
+  if (family.scales_embedding) model.embedding_scale = std::sqrt(model.hidden_size);
+  if (!family.logit_cap_key.empty()) {
+    model.logit_cap = config.Number(family.logit_cap_key, 0, 1e6).value_or(0);
+  }
+}
+
+std::vector<TensorSpec> ReadTensors(const ConfigReader& config, const Family& family, bool tied) {
+  std::vector<TensorSpec> tensors = family.tensors;
+  if (tied) std::erase_if(tensors, [](const TensorSpec& spec) { return spec.role == Role::kHead; });
+  for (const BiasRule& rule : family.biases) {
+    if (!rule.key.empty() && !config.Bool(rule.key).value_or(false)) continue;
+    for (TensorSpec& spec : tensors) spec.has_bias |= std::ranges::count(rule.roles, spec.role) > 0;
+  }
+  return tensors;
+}
+
+}  // namespace
+
+int ModelConfig::Extent(Axis axis) const {
+  switch (axis) {
+    case Axis::kOne:
+      break;
+    case Axis::kHidden:
+      return hidden_size;
+    case Axis::kHeadDim:
+      return head_dim;
+    case Axis::kQueries:
+      return num_heads * head_dim;
+    case Axis::kKeys:
+      return num_kv_heads * head_dim;
+    case Axis::kFfn:
+      return ffn_size;
+    case Axis::kVocab:
+      return vocab_size;
+  }
+  return 1;
+}
+
+const TensorSpec* ModelConfig::Find(Role role) const {
+  const auto found = std::ranges::find(tensors, role, &TensorSpec::role);
+  return found == tensors.end() ? nullptr : &*found;
+}
+
+int64_t ModelConfig::CountParameters() const {
+  int64_t count = 0;
+  for (const TensorSpec& spec : tensors) {
+    const int64_t per_row = Extent(spec.columns) + (spec.has_bias ? 1 : 0);
+    count += per_row * Extent(spec.rows) * (spec.in_each_layer() ? num_layers() : 1);
+  }
+  return count;
+}
+
+absl::StatusOr<ModelConfig> ReadModelConfig(const std::filesystem::path& folder) {
+  ASSIGN_OR_RETURN(const ConfigReader top, ConfigReader::Open(folder / "config.json"));
+  ASSIGN_OR_RETURN(const Family* family, ReadFamily(top));
+  const ConfigReader text = family->TextConfig(top);
+  RejectUnsupported(top);
+  RejectUnsupported(text);
+
+  // What concerns the whole of a multimodal model may stand at either level; the top one wins.
+  ModelConfig model{.family = std::string(family->model_type)};
+  model.dtype = ReadDType(top).value_or(ReadDType(text).value_or(model.dtype));
+  const bool tied =
+      top.Bool("tie_word_embeddings").value_or(text.Bool("tie_word_embeddings").value_or(false));
+
+  ReadSizes(text, model);
+  ReadLayers(text, family->windows, model);
+  ReadPositions(text, *family, model);
+  ReadArithmetic(text, *family, model);
+  model.tensors = ReadTensors(text, *family, tied);
+  RETURN_IF_ERROR(top.status());
+  return model;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "worker/checkpoint/config_reader.h"
+#include "worker/checkpoint/family.h"
+#include "worker/checkpoint/model_config.h"
+
+namespace lockstep {
+
+inline constexpr int kMaxPositions = 1 << 30;
+
+// Sets `model.rope` and `model.max_positions`, given `model.head_dim`. Errors go to `config`.
+void ReadPositions(const ConfigReader& config, const Family& family, ModelConfig& model);
+
+}  // namespace lockstep
