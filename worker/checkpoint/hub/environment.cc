@@ -43,9 +43,8 @@ fs::path HomeFolder() {
 }
 
 // Service files and Dockerfiles set variables with no shell to expand a tilde.
-fs::path PathVariable(std::initializer_list<const char*> names, const fs::path& fallback) {
-  const std::string value = Variable(names, fallback.string());
-  return absl::StartsWith(value, "~/") ? HomeFolder() / value.substr(2) : fs::path(value);
+fs::path ExpandTilde(const std::string& path) {
+  return absl::StartsWith(path, "~/") ? HomeFolder() / path.substr(2) : fs::path(path);
 }
 
 absl::StatusOr<absl::Duration> Timeout(const char* name) {
@@ -56,8 +55,8 @@ absl::StatusOr<absl::Duration> Timeout(const char* name) {
   return InvalidArgument(name, " is ", Quoted(value), "; set it to a positive number of seconds");
 }
 
-absl::StatusOr<std::string> Token(const fs::path& hf_home) {
-  const fs::path file = PathVariable({"HF_TOKEN_PATH"}, hf_home / "token");
+absl::StatusOr<std::string> Token(const std::string& hf_home) {
+  const fs::path file = ExpandTilde(Variable({"HF_TOKEN_PATH"}, hf_home + "/token"));
   std::string token = Variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
   // In a shared HF_HOME the file may be someone else's, and unreadable.
   if (token.empty()) token = ReadTextFile(file).value_or("");
@@ -70,9 +69,10 @@ absl::StatusOr<std::string> Token(const fs::path& hf_home) {
 }  // namespace
 
 absl::StatusOr<Environment> ReadEnvironment() {
-  const fs::path user_cache = PathVariable({"XDG_CACHE_HOME"}, "~/.cache");
-  const fs::path hf_home = PathVariable({"HF_HOME"}, user_cache / "huggingface");
-  const fs::path root = PathVariable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, hf_home / "hub");
+  const std::string user_cache = Variable({"XDG_CACHE_HOME"}, "~/.cache");
+  const std::string hf_home = Variable({"HF_HOME"}, user_cache + "/huggingface");
+  const fs::path root =
+      ExpandTilde(Variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, hf_home + "/hub"));
   std::error_code error;
   Environment environment{
       .cache_root = fs::absolute(root, error),

@@ -47,10 +47,12 @@ class Locator {
     HubClient client(environment_, source_.model);
     if (!cached_) return Fetch(client, source_.revision);
 
+    // Judged first: a download that fails halfway is an error, not a copy to make do with.
+    const bool was_usable = CachedIsUsable();
     // Finish the commit that the cache has begun, so that successive calls agree on one.
     const absl::StatusOr<fs::path> folder = Fetch(client, cached_->commit());
     if (folder.ok()) return folder;
-    if (CachedIsUsable()) return MakeDo(folder.status());
+    if (was_usable) return MakeDo(folder.status());
     // Histories get squashed, safetensors get added later, and mirrors keep only the newest commit.
     const bool outdated =
         absl::IsNotFound(folder.status()) || absl::IsPermissionDenied(folder.status());
