@@ -14,6 +14,8 @@ namespace lockstep {
 // call it.
 class ChatTemplate {
  public:
+  // Takes the first of: chat_template.jinja with additional_chat_templates/, the `chat_template` of
+  // tokenizer_config.json, and that of chat_template.json.
   // kNotFound if the model has none; another error if it has one that cannot be parsed.
   static absl::StatusOr<std::unique_ptr<ChatTemplate>> Load(const std::filesystem::path& folder);
   ~ChatTemplate();
@@ -21,10 +23,20 @@ class ChatTemplate {
   // `variables` is an object: "messages", "add_generation_prompt", and any others, such as "tools".
   // The special tokens (bos_token and the like) are added to them. The text carries its own
   // special tokens, so encode it without adding any.
+  //
+  // A request with "tools" gets the template named tool_use, if there is one. Every failure is
+  // kInvalidArgument: the template's own raise_exception, an error in it, or one of jinja/limits.h.
   absl::StatusOr<std::string> Render(const Json& variables) const;
+
+ private:
+  struct Parts;
+
+  explicit ChatTemplate(std::unique_ptr<const Parts> parts);
+
+  const std::unique_ptr<const Parts> parts_;
 };
 
-// The `eos_token` of tokenizer_config.json, or "" if there is none.
+// The `eos_token` of tokenizer_config.json or special_tokens_map.json, or "" if there is none.
 absl::StatusOr<std::string> ReadEosToken(const std::filesystem::path& folder);
 
 }  // namespace lockstep
