@@ -1,0 +1,135 @@
+#include "worker/api/grpc_messages.h"
+
+#include <algorithm>
+#include <optional>
+#include <vector>
+
+#include "worker/base/status.h"
+
+namespace lockstep {
+namespace {
+
+// The two requests name these fields alike.
+template <typename Message>
+Prompt ReadTextOrChat(const Message& request) {
+  if (request.has_prompt()) {
+    TextPrompt text{.text = request.prompt()};
+    if (request.has_add_special_tokens()) text.add_special_tokens = request.add_special_tokens();
+    return text;
+  }
+  ChatPrompt chat;
+  for (const v1::ChatMessage& message : request.messages()) {
+    chat.messages.push_back({.role = message.role(), .content = message.content()});
+  }
+  if (request.has_add_special_tokens()) chat.add_special_tokens = request.add_special_tokens();
+  if (request.has_add_generation_prompt()) {
+    chat.add_generation_prompt = request.add_generation_prompt();
+  }
+  return chat;
+}
+
+void WriteEnding(const Ending& ending, v1::GenerateResponse& out) {
+  out.set_finish_reason(ending.reason == Ending::Reason::kLength ? v1::FINISH_REASON_LENGTH
+                                                                 : v1::FINISH_REASON_STOP);
+  if (ending.reason == Ending::Reason::kStopToken) out.set_stop_token_id(ending.stop_token);
+  if (ending.reason == Ending::Reason::kStopString) out.set_stop_string(ending.stop_string);
+  v1::Usage& usage = *out.mutable_usage();
+  usage.set_prompt_tokens(ending.prompt_tokens);
+  usage.set_completion_tokens(ending.completion_tokens);
+  usage.set_total_tokens(ending.prompt_tokens + ending.completion_tokens);
+}
+
+}  // namespace
+
+absl::StatusOr<Prompt> ReadPrompt(const v1::GenerateRequest& request) {
+  const auto& ids = request.prompt_token_ids();
+  const int num_inputs = request.has_prompt() + !ids.empty() + !request.messages().empty();
+  if (num_inputs != 1) {
+    return InvalidArgument("give exactly one of prompt, prompt_token_ids and messages, not ",
+                           num_inputs);
+  }
+  if (!ids.empty()) return std::vector<TokenId>(ids.begin(), ids.end());
+  return ReadTextOrChat(request);
+}
+
+absl::StatusOr<Prompt> ReadPrompt(const v1::TokenizeRequest& request) {
+  const int num_inputs = request.has_prompt() + !request.messages().empty();
+  if (num_inputs != 1) {
+    return InvalidArgument("give exactly one of prompt and messages, not ", num_inputs);
+  }
+  return ReadTextOrChat(request);
+}
+
+GenerationOptions ReadOptions(const v1::SamplingParams& sampling) {
+  GenerationOptions options{
+      .frequency_penalty = sampling.frequency_penalty(),
+      .presence_penalty = sampling.presence_penalty(),
+      .stop = {sampling.stop().begin(), sampling.stop().end()},
+      .stop_token_ids = {sampling.stop_token_ids().begin(), sampling.stop_token_ids().end()},
+      .ignore_eos = sampling.ignore_eos(),
+  };
+  if (sampling.has_max_tokens()) options.max_tokens = sampling.max_tokens();
+  if (sampling.has_temperature()) options.temperature = sampling.temperature();
+  if (sampling.has_top_k()) options.top_k = sampling.top_k();
+  if (sampling.has_top_p()) options.top_p = sampling.top_p();
+  if (sampling.has_min_p()) options.min_p = sampling.min_p();
+  if (sampling.has_repetition_penalty()) options.repetition_penalty = sampling.repetition_penalty();
+  if (sampling.has_seed()) options.seed = sampling.seed();
+  if (sampling.has_logprobs()) options.logprobs = sampling.logprobs();
+  if (sampling.has_prompt_logprobs()) options.prompt_logprobs = sampling.prompt_logprobs();
+  if (sampling.has_skip_special_tokens()) {
+    options.skip_special_tokens = sampling.skip_special_tokens();
+  }
+  for (const auto& [token, bias] : sampling.logit_bias()) {
+    options.logit_bias.push_back({token, bias});
+  }
+  std::ranges::sort(options.logit_bias, {}, &LogitBias::token);  // A map's order is random.
+  return options;
+}
+
+void WriteScoredToken(const ScoredToken& token, v1::ScoredToken& out) {
+  out.set_token_id(token.token);
+  out.set_logprob(token.logprob);
+  for (const TokenLogprob& other : token.top) {
+    v1::TokenLogprob& entry = *out.add_top_logprobs();
+    entry.set_token_id(other.token);
+    entry.set_logprob(other.logprob);
+  }
+}
+
+void AppendChunk(const Chunk& chunk, bool with_logprobs, v1::GenerateResponse& out) {
+  out.mutable_text()->append(chunk.text);
+  if (chunk.token) {
+    out.add_token_ids(chunk.token->token);
+    if (with_logprobs) WriteScoredToken(*chunk.token, *out.add_logprobs());
+  }
+  if (chunk.ending) WriteEnding(*chunk.ending, out);
+}
+
+v1::GetStatusResponse DescribeServer(const ServedModel& model, const Engine& engine) {
+  v1::GetStatusResponse status;
+  status.set_model(model.name);
+  status.set_max_model_len(engine.limits().max_model_len);
+  status.set_vocab_size(engine.limits().vocab_size);
+  status.set_supports_chat(model.chat_template.ok());
+  for (const RankInfo& rank : engine.ranks()) {
+    v1::RankStatus& out = *status.add_ranks();
+    out.set_rank(rank.rank);
+    out.set_host(rank.host);
+    out.set_pid(rank.pid);
+    out.set_device(rank.device);
+    out.set_weights_bytes(rank.weights_bytes);
+    out.set_workspace_bytes(rank.workspace_bytes);
+    out.set_kv_ceiling_bytes(rank.kv_ceiling_bytes);
+  }
+  const EngineLoad load = engine.load();
+  status.set_num_requests_running(load.num_running);
+  status.set_num_requests_waiting(load.num_waiting);
+  status.set_num_kv_pages(load.num_kv_pages);
+  status.set_num_kv_pages_used(load.num_kv_pages_used);
+  status.set_num_steps(load.num_steps);
+  status.set_num_preemptions(load.num_preemptions);
+  return status;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,52 @@
+// Between what clients send and token ids, for any front end. These take time in proportion to the
+// text, so they belong on a WorkPool.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "worker/api/served_model.h"
+#include "worker/base/types.h"
+#include "worker/scheduler/request.h"
+
+namespace lockstep {
+
+// The most that a client may send at once, and the most text that it may ask to have decoded.
+inline constexpr size_t kMaxRequestBytes = size_t{16} << 20;
+
+struct TextPrompt {
+  std::string text;
+  bool add_special_tokens = true;
+};
+
+struct ChatMessage {
+  std::string role;
+  std::string content;
+};
+
+struct ChatPrompt {
+  std::vector<ChatMessage> messages;
+  bool add_generation_prompt = true;
+  bool add_special_tokens = false;  // The template writes its own.
+};
+
+using Prompt = std::variant<TextPrompt, ChatPrompt, std::vector<TokenId>>;
+
+// Text that is too long for `max_tokens` however it splits is refused unread. Other text may still
+// give more tokens than that.
+absl::StatusOr<std::vector<TokenId>> EncodePrompt(const ServedModel& model, Prompt prompt,
+                                                  std::optional<int> max_tokens);
+
+absl::StatusOr<std::string> DecodeTokens(const ServedModel& model, const RequestLimits& limits,
+                                         std::span<const TokenId> ids, bool skip_special_tokens);
+
+// kInvalidArgument, naming the `field` that needs one, if the model has no tokenizer.
+absl::Status RequireTokenizer(const ServedModel& model, absl::string_view field);
+
+}  // namespace lockstep

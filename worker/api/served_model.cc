@@ -1,0 +1,33 @@
+#include "worker/api/served_model.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "worker/base/status.h"
+
+namespace lockstep {
+
+absl::StatusOr<ServedModel> ServedModel::Load(std::string name, const std::filesystem::path& folder,
+                                              bool needs_tokenizer) {
+  ServedModel model;
+  model.name = std::move(name);
+  ASSIGN_OR_RETURN(model.generation, ReadGenerationConfig(folder));
+
+  std::error_code ignored;
+  if (!needs_tokenizer && !std::filesystem::exists(folder / "tokenizer.json", ignored)) {
+    model.chat_template = absl::NotFoundError("the model has no tokenizer");
+    return model;
+  }
+  ASSIGN_OR_RETURN(model.tokenizer, Tokenizer::Load(folder));
+  model.chat_template = ChatTemplate::Load(folder);
+
+  // Some chat models name the token that ends a turn nowhere else.
+  ASSIGN_OR_RETURN(const std::string eos_token, ReadEosToken(folder));
+  if (const std::optional<TokenId> id = model.tokenizer->Find(eos_token)) {
+    std::vector<TokenId>& ids = model.generation.eos_token_ids;
+    if (!std::ranges::binary_search(ids, *id)) ids.insert(std::ranges::lower_bound(ids, *id), *id);
+  }
+  return model;
+}
+
+}  // namespace lockstep
