@@ -1,0 +1,79 @@
+#pragma once
+
+#include <deque>
+#include <utility>
+#include <vector>
+
+#include <absl/synchronization/mutex.h>
+#include <glog/logging.h>
+
+#include "worker/engine/engine.h"
+
+namespace lockstep {
+
+// An engine whose steps are played by the test. Requests get the ids 0, 1, 2 and so on.
+class FakeEngine final : public Engine {
+ public:
+  explicit FakeEngine(RequestLimits limits) : limits_(limits) {}
+
+  absl::StatusOr<RequestId> Submit(Request request, Listener listener) override {
+    const absl::MutexLock lock(&mutex_);
+    if (!refusal_.ok()) return refusal_;
+    entries_.push_back({std::move(request), std::move(listener)});
+    return entries_.size() - 1;
+  }
+
+  // As with the real one, updates may follow until the test ends the request.
+  void Cancel(RequestId id) override {
+    const absl::MutexLock lock(&mutex_);
+    entries_[id].cancelled = true;
+  }
+
+  RequestLimits limits() const override { return limits_; }
+  const std::vector<RankInfo>& ranks() const override { return ranks_; }
+  EngineLoad load() const override { return {1, 2, 30, 4, 5, 6}; }
+
+  void RefuseWith(absl::Status refusal) {
+    const absl::MutexLock lock(&mutex_);
+    refusal_ = std::move(refusal);
+  }
+
+  // Waits until the request has been submitted, as the next two do.
+  Request request(RequestId id) { return Await(id).request; }
+
+  void Emit(RequestId id, RequestUpdate update) {
+    update.id = id;
+    Await(id).listener(std::move(update));
+  }
+
+  bool IsCancelled(RequestId id, absl::Duration patience = kPatience) {
+    const Entry& entry = Await(id);
+    const absl::MutexLock lock(&mutex_);
+    return mutex_.AwaitWithTimeout(absl::Condition(&entry.cancelled), patience);
+  }
+
+ private:
+  static constexpr absl::Duration kPatience = absl::Seconds(60);
+
+  struct Entry {
+    Request request;
+    Listener listener;
+    bool cancelled = false;
+  };
+
+  const Entry& Await(RequestId id) {
+    const auto submitted = [&] { return id < entries_.size(); };
+    const absl::MutexLock lock(&mutex_);
+    CHECK(mutex_.AwaitWithTimeout(absl::Condition(&submitted), kPatience)) << "no request " << id;
+    return entries_[id];
+  }
+
+  const RequestLimits limits_;
+  const std::vector<RankInfo> ranks_ = {{0, "a", 10, "cpu", 100, 200, 300},
+                                        {1, "b", 11, "GPU-7", 101, 201, int64_t{5} << 32}};
+  absl::Mutex mutex_;
+  std::deque<Entry> entries_;
+  absl::Status refusal_;
+};
+
+}  // namespace lockstep

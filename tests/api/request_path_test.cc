@@ -1,0 +1,204 @@
+#include <cmath>
+#include <string>
+#include <vector>
+
+#include <absl/synchronization/notification.h>
+#include <gmock/gmock.h>
+
+#include "launcher/client/bench.h"
+#include "tests/api/toy_model.h"
+#include "tests/support/status.h"
+#include "worker/api/generation.h"
+#include "worker/api/work_pool.h"
+
+namespace lockstep {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::IsEmpty;
+
+auto Invalid(const char* text) { return FailsWith(absl::StatusCode::kInvalidArgument, text); }
+
+std::vector<TokenId> AfterBos(absl::string_view text) {
+  std::vector<TokenId> ids = Ids(text);
+  ids.insert(ids.begin(), kBos);
+  return ids;
+}
+
+std::vector<std::string> Texts(const std::vector<Chunk>& chunks) {
+  std::vector<std::string> texts;
+  for (const Chunk& chunk : chunks) texts.push_back(chunk.text);
+  return texts;
+}
+
+class RequestPathTest : public testing::Test {
+ protected:
+  absl::StatusOr<Generation> Prepare(Prompt prompt, GenerationOptions options = {}) {
+    return PrepareGeneration(model_, kToyLimits, std::move(prompt), std::move(options));
+  }
+  Request RequestFor(Prompt prompt, GenerationOptions options = {}) {
+    return Prepare(std::move(prompt), std::move(options)).value().request;
+  }
+  Transcriber TranscriberFor(GenerationOptions options = {}) {
+    return Prepare(hi_, std::move(options)).value().transcriber;
+  }
+
+  ServedModel model_ = LoadToyModel();
+  const TextPrompt hi_{.text = "Hi"};
+  const ChatPrompt chat_{.messages = {{"user", "Hi"}}};
+};
+
+TEST_F(RequestPathTest, EachInputGetsBosOnceOrAsAsked) {
+  EXPECT_EQ(RequestFor(hi_).prompt, AfterBos("Hi"));
+  EXPECT_EQ(RequestFor(TextPrompt{.text = "Hi", .add_special_tokens = false}).prompt, Ids("Hi"));
+  EXPECT_EQ(RequestFor(Ids("Hi")).prompt, Ids("Hi"));
+  EXPECT_EQ(RequestFor(chat_).prompt, AfterBos("user:Hi;bot:"));
+  EXPECT_EQ(RequestFor(ChatPrompt{chat_.messages, /*add_generation_prompt=*/false}).prompt,
+            AfterBos("user:Hi;"));
+}
+
+TEST_F(RequestPathTest, UnsetFieldsComeFromTheModelAndZeroIsNotUnset) {
+  model_ = LoadToyModel(R"({"do_sample": true, "temperature": 0.5, "top_k": 7, "top_p": 0.75,
+                            "min_p": 0.25, "repetition_penalty": 1.5, "max_new_tokens": 9})");
+  const Request unset = RequestFor(hi_);
+  EXPECT_EQ(unset.max_tokens, 9);
+  EXPECT_THAT(unset.sampling, testing::FieldsAre(1.5F, 0, 0, 0.5F, 7, 0.75F, 0.25F, testing::_));
+
+  const Request set = RequestFor(hi_, {.max_tokens = 0,
+                                       .temperature = 0,
+                                       .top_k = -1,
+                                       .top_p = 1,
+                                       .min_p = 0,
+                                       .repetition_penalty = 1,
+                                       .seed = 0});
+  EXPECT_EQ(set.max_tokens, 0);
+  EXPECT_THAT(set.sampling, testing::FieldsAre(1, 0, 0, 0, 0, 1, 0, 0));
+}
+
+TEST_F(RequestPathTest, TheModelsTokenLimitYieldsToTheContext) {
+  model_ = LoadToyModel(R"({"max_new_tokens": 2048})");
+  EXPECT_EQ(RequestFor(hi_).max_tokens, std::nullopt);
+}
+
+TEST_F(RequestPathTest, AnUnsetSeedIsFresh) {
+  EXPECT_NE(RequestFor(hi_).sampling.seed, RequestFor(hi_).sampling.seed);
+}
+
+TEST_F(RequestPathTest, EveryEosIdInTheVocabularyStopsUnlessIgnored) {
+  model_ = LoadToyModel(R"({"eos_token_id": [257, 3, 9999]})");
+  EXPECT_THAT(RequestFor(hi_, {.stop_token_ids = {7}}).stop_token_ids,
+              ElementsAre(7, 3, kEos, kEndOfTurn));
+  EXPECT_THAT(RequestFor(hi_, {.stop_token_ids = {7}, .ignore_eos = true}).stop_token_ids,
+              ElementsAre(7));
+}
+
+TEST_F(RequestPathTest, BadInputNamesItsField) {
+  EXPECT_THAT(Prepare(TextPrompt{}), Invalid("prompt is empty"));
+  EXPECT_THAT(Prepare(TextPrompt{"\xff"}), Invalid("prompt: "));
+  EXPECT_THAT(Prepare(TextPrompt{std::string(100, 'a')}), Invalid("prompt has 101 tokens"));
+  EXPECT_THAT(Prepare(TextPrompt{std::string(1000000, 'a')}), Invalid("prompt has 1000000 bytes"));
+  EXPECT_THAT(Prepare(ChatPrompt{{{"user", std::string(9999, 'a')}}}), Invalid("messages has"));
+  EXPECT_THAT(Prepare(ChatPrompt{{{"user", "a"}, {"", "b"}}}), Invalid("messages[1].role"));
+  EXPECT_THAT(Prepare(ChatPrompt{{{"tool", "a"}}}), Invalid("no tools here"));
+  EXPECT_THAT(Prepare(ChatPrompt{std::vector<ChatMessage>(16385)}), Invalid("16385 entries"));
+  EXPECT_THAT(Prepare(hi_, {.temperature = NAN}), Invalid("temperature"));
+  EXPECT_THAT(Prepare(hi_, {.top_k = -2}), Invalid("top_k"));
+  EXPECT_THAT(Prepare(hi_, {.stop = {""}}), Invalid("stop has a string of 0 bytes"));
+  EXPECT_THAT(Prepare(hi_, {.stop = {std::string(1025, 'a')}}), Invalid("1025 bytes"));
+  EXPECT_THAT(Prepare(hi_, {.stop = std::vector<std::string>(65, "a")}), Invalid("65 strings"));
+  EXPECT_THAT(Prepare(hi_, {.stop_token_ids = std::vector(1025, 1)}), Invalid("stop_token_ids"));
+  EXPECT_OK(Prepare(hi_, {.stop = std::vector(64, std::string(1024, 'a'))}));
+}
+
+TEST_F(RequestPathTest, AModelWithoutATokenizerTakesAndGivesIds) {
+  model_ = LoadToyModel("{}", /*with_tokenizer=*/false);
+  EXPECT_THAT(Prepare(hi_), Invalid("prompt needs a tokenizer"));
+  EXPECT_THAT(Prepare(chat_), Invalid("messages cannot be used"));
+  EXPECT_THAT(Prepare(Ids("Hi"), {.stop = {"a"}}), Invalid("stop needs a tokenizer"));
+  EXPECT_THAT(DecodeTokens(model_, kToyLimits, Ids("a"), false), Invalid("needs a tokenizer"));
+
+  ASSERT_OK_AND_ASSIGN(Generation generation, Prepare(Ids("Hi")));
+  const auto chunks = generation.transcriber.Push(Output(Ids("ab"), FinishReason::kLength));
+  ASSERT_THAT(Texts(chunks), ElementsAre("", ""));
+  EXPECT_EQ(chunks[1].token->token, 'b');
+  EXPECT_EQ(chunks[1].ending->completion_tokens, 2);
+}
+
+TEST_F(RequestPathTest, DecodingRefusesUnknownIdsAndTooMuchText) {
+  EXPECT_EQ(DecodeTokens(model_, kToyLimits, AfterBos("Hi"), false).value(), "<s>Hi");
+  EXPECT_THAT(DecodeTokens(model_, kToyLimits, std::vector{260}, false), Invalid("id 260"));
+  EXPECT_THAT(DecodeTokens(model_, kToyLimits, std::vector{-1}, false), Invalid("id -1"));
+  EXPECT_THAT(DecodeTokens(model_, kToyLimits, std::vector(kMaxRequestBytes / 4 + 1, kWord), false),
+              Invalid("in parts"));
+}
+
+TEST_F(RequestPathTest, EachTokenHasAChunkEvenWithoutText) {
+  Transcriber transcriber = TranscriberFor({.stop = {"ab!"}});
+  EXPECT_THAT(Texts(transcriber.Push(Output(Ids("éabc")))), ElementsAre("", "é", "", "", "abc"));
+  EXPECT_FALSE(transcriber.ended());
+}
+
+TEST_F(RequestPathTest, AStopStringEndsInsideATokenAndDropsTheRest) {
+  Transcriber transcriber = TranscriberFor({.stop = {"never", "-wo"}});
+  const auto chunks = transcriber.Push(Output({'a', '-', kWord, 'z'}, FinishReason::kLength));
+  ASSERT_THAT(Texts(chunks), ElementsAre("a", "", ""));
+  EXPECT_THAT(*chunks[2].ending,
+              testing::FieldsAre(Ending::Reason::kStopString, testing::_, "-wo", 3, 3));
+  EXPECT_THAT(transcriber.Push(Output({'z'})), IsEmpty());
+}
+
+TEST_F(RequestPathTest, AStopTokenIsCountedButNotShownAndReleasesHeldText) {
+  Transcriber transcriber = TranscriberFor({.stop = {"ab"}, .stop_token_ids = {'b'}});
+  const auto chunks = transcriber.Push(Output(Ids("ab"), FinishReason::kStopToken));
+  ASSERT_THAT(Texts(chunks), ElementsAre("", "a"));
+  EXPECT_THAT(*chunks[1].ending, testing::FieldsAre(Ending::Reason::kStopToken, 'b', "", 3, 2));
+}
+
+TEST_F(RequestPathTest, TheTokenLimitMayCutACharacter) {
+  const auto chunks = TranscriberFor().Push(Output({0xC3}, FinishReason::kLength));
+  EXPECT_THAT(Texts(chunks), ElementsAre("\uFFFD"));
+}
+
+TEST_F(RequestPathTest, SpecialTokensShowOnlyOnRequest) {
+  EXPECT_THAT(Texts(TranscriberFor().Push(Output({kEos}))), ElementsAre(""));
+  EXPECT_THAT(Texts(TranscriberFor({.skip_special_tokens = false}).Push(Output({kEos}))),
+              ElementsAre("</s>"));
+}
+
+TEST_F(RequestPathTest, AContinuationKeepsItsFirstSpaceAndAChatAnswerDoesNot) {
+  EXPECT_THAT(Texts(TranscriberFor().Push(Output(Ids(" a")))), ElementsAre(" ", "a"));
+  EXPECT_THAT(Texts(Prepare(chat_)->transcriber.Push(Output(Ids(" a")))), ElementsAre("", "a"));
+}
+
+TEST(WorkPoolTest, ASlowJobHoldsItsBytesButNotTheOthers) {
+  absl::Notification release, overtaken;
+  WorkPool pool(/*num_threads=*/2, /*max_bytes=*/100);
+  EXPECT_OK(pool.Submit(60, [&] { release.WaitForNotification(); }));
+  EXPECT_THAT(pool.Submit(41, [] {}), FailsWith(absl::StatusCode::kResourceExhausted, "60 bytes"));
+  EXPECT_OK(pool.Submit(40, [&] { overtaken.Notify(); }));
+  overtaken.WaitForNotification();
+  release.Notify();
+}
+
+TEST(BenchTest, PercentilesTakeTheSlowEnd) {
+  const std::vector<StreamTiming> streams = {
+      {.sent = 10, .pieces = {11, 12, 13}, .prompt_tokens = 100, .completion_tokens = 3},
+      {.sent = 11, .pieces = {13, 15, 20}, .prompt_tokens = 100, .completion_tokens = 3},
+      {.sent = 12, .pieces = {16}, .prompt_tokens = 100, .completion_tokens = 1}};
+  const BenchReport report = Summarize(streams, 2);
+  EXPECT_DOUBLE_EQ(report.output_tokens_per_second(), 0.7);
+  EXPECT_DOUBLE_EQ(report.total_tokens_per_second(), 30.7);
+
+  // From numpy.percentile, at 50 and at 99 for times or 1 for rates.
+  const auto is = [](double median, double p99) {
+    return testing::FieldsAre(testing::DoubleNear(median, 1e-6), testing::DoubleNear(p99, 1e-6));
+  };
+  EXPECT_THAT(report.time_to_first_token_ms.value(), is(2000, 3960));
+  EXPECT_THAT(report.prefill_tokens_per_second.value(), is(50, 25.5));
+  EXPECT_THAT(report.decode_tokens_per_second.value(), is(0.6428571, 0.2928571));
+  EXPECT_THAT(report.inter_token_latency_ms.value(), is(1500, 4910));
+  EXPECT_FALSE(Summarize({&streams[2], 1}, 1).decode_tokens_per_second.has_value());
+}
+
+}  // namespace
+}  // namespace lockstep
