@@ -1,4 +1,3 @@
-#include <cmath>
 #include <string>
 #include <vector>
 
@@ -95,14 +94,11 @@ TEST_F(RequestPathTest, EveryEosIdInTheVocabularyStopsUnlessIgnored) {
 TEST_F(RequestPathTest, BadInputNamesItsField) {
   EXPECT_THAT(Prepare(TextPrompt{}), Invalid("prompt is empty"));
   EXPECT_THAT(Prepare(TextPrompt{"\xff"}), Invalid("prompt: "));
-  EXPECT_THAT(Prepare(TextPrompt{std::string(100, 'a')}), Invalid("prompt has 101 tokens"));
   EXPECT_THAT(Prepare(TextPrompt{std::string(1000000, 'a')}), Invalid("prompt has 1000000 bytes"));
   EXPECT_THAT(Prepare(ChatPrompt{{{"user", std::string(9999, 'a')}}}), Invalid("messages has"));
   EXPECT_THAT(Prepare(ChatPrompt{{{"user", "a"}, {"", "b"}}}), Invalid("messages[1].role"));
   EXPECT_THAT(Prepare(ChatPrompt{{{"tool", "a"}}}), Invalid("no tools here"));
   EXPECT_THAT(Prepare(ChatPrompt{std::vector<ChatMessage>(16385)}), Invalid("16385 entries"));
-  EXPECT_THAT(Prepare(hi_, {.temperature = NAN}), Invalid("temperature"));
-  EXPECT_THAT(Prepare(hi_, {.top_k = -2}), Invalid("top_k"));
   EXPECT_THAT(Prepare(hi_, {.stop = {""}}), Invalid("stop has a string of 0 bytes"));
   EXPECT_THAT(Prepare(hi_, {.stop = {std::string(1025, 'a')}}), Invalid("1025 bytes"));
   EXPECT_THAT(Prepare(hi_, {.stop = std::vector<std::string>(65, "a")}), Invalid("65 strings"));

@@ -86,8 +86,6 @@ absl::StatusOr<Generation> PrepareGeneration(const ServedModel& model, const Req
   }
   request.num_top_logprobs = options.logprobs.value_or(0);
   request.num_prompt_top_logprobs = options.prompt_logprobs;
-  // Submit would find the same faults, but only after a huge prompt had been copied about.
-  RETURN_IF_ERROR(ValidateRequest(request, limits));
 
   std::unique_ptr<Detokenizer> detokenizer;
   if (model.tokenizer != nullptr) {

@@ -42,7 +42,7 @@ struct GenerationOptions {
 };
 
 struct Generation {
-  Request request;          // Valid, and ready for Engine::Submit.
+  Request request;          // For Engine::Submit, which checks its ids, ranges and length.
   Transcriber transcriber;  // For the updates that follow.
 };
 

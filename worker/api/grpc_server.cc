@@ -1,6 +1,6 @@
 // A call to Generate visits three threads:
 //
-//   a pool thread       parses, renders the chat template, tokenizes and validates;
+//   a pool thread       parses, renders the chat template and tokenizes;
 //   the engine's thread posts each update to the transport, and nothing more;
 //   the transport's     submits, cancels, detokenizes and writes. It owns all state here.
 #include "worker/api/grpc_server.h"
