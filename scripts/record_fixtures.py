@@ -7,6 +7,9 @@ Each folder can be served as it is. Its reference.safetensors holds:
   logits          F32 [T, V]  from the saved weights, in fp32 with eager attention
   bfloat16_error  F32 [1]     the most that transformers' own bf16 run differs from those
 
+Also writes tests/fixtures/configs/resolved.jsonl: how transformers reads each config.json beside
+it and each entry of variants.json.
+
 Needs torch and transformers 5.
 """
 
@@ -14,6 +17,7 @@ import argparse
 import json
 import math
 import shutil
+import tempfile
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -318,18 +322,67 @@ def record_model(name: str) -> None:
         raise SystemExit(f"{name} is too forgiving: that must be at least {MIN_EFFECT}")
 
 
+def resolve(config_json: Config) -> Config:
+    """What a config means, read off the modules that transformers builds from it."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_json(Path(folder) / "config.json", config_json)
+        config = load_config(Path(folder))
+    with torch.device("meta"):
+        model: Any = transformers.AutoModelForCausalLM.from_config(config)
+    decoder = model.get_decoder()
+    text = decoder.config
+    attentions = [layer.self_attn for layer in decoder.layers]
+    # Mistral's layers have no window of their own, and take the config's.
+    shared_window = text.sliding_window if text.model_type == "mistral" else None
+    windows = [getattr(attention, "sliding_window", shared_window) or 0 for attention in attentions]
+
+    rotary = type(decoder.rotary_emb)(text)
+    kinds = ["full_attention_", "sliding_attention_"] if "gemma3" in text.model_type else [""]
+    parameters = {*decoder.parameters(), model.lm_head.weight}
+    return {
+        "parameters": sum(parameter.numel() for parameter in parameters),
+        "num_heads": text.num_attention_heads,
+        "num_kv_heads": text.num_key_value_heads,
+        "head_dim": attentions[0].head_dim,
+        "windows": windows,
+        "score_scale": attentions[0].scaling,
+        "norm_epsilon": text.rms_norm_eps,
+        "embedding_scale": getattr(decoder.embed_tokens, "scalar_embed_scale", 1),
+        "logit_cap": getattr(text, "final_logit_softcapping", None) or 0,
+        "rope": [
+            {
+                "scale": getattr(rotary, f"{kind}attention_scaling"),
+                "frequencies": [float(f"{f:.9g}") for f in getattr(rotary, f"{kind}inv_freq")],
+            }
+            for kind in kinds
+        ],
+    }
+
+
+def record_configs() -> None:
+    folder = FIXTURES / "configs"
+    configs = json.loads((folder / "variants.json").read_text())
+    for path in sorted(folder.glob("*/config.json")):
+        configs[path.parent.name] = json.loads(path.read_text())
+    lines = [json.dumps({"name": name} | resolve(config)) for name, config in configs.items()]
+    (folder / "resolved.jsonl").write_text("\n".join(lines) + "\n")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--only", choices=MODELS, help="record just this")
+    parser.add_argument("--only", choices=[*MODELS, "configs"], help="record just this")
     only = parser.parse_args().only
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
-    for name in [only] if only else MODELS:
-        record_model(name)
+    for name in MODELS:
+        if only in (None, name):
+            record_model(name)
+    if only in (None, "configs"):
+        record_configs()
 
 
 if __name__ == "__main__":

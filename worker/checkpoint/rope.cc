@@ -1,5 +1,5 @@
 // Frequencies are formed in fp32 and in the order that transformers uses, since at position
-// 100,000 the last bit of a frequency is already a hundredth of a radian.
+// 100,000 the last bit of a frequency is already worth up to 0.006 radians.
 #include "worker/checkpoint/rope.h"
 
 #include <algorithm>
@@ -106,16 +106,17 @@ Scaled Yarn(const ConfigReader& scaling, const Unscaled& unscaled) {
   Scaled scaled{.context = original_context * factor};
   scaled.rope.scale = YarnAttentionFactor(scaling, factor);
   for (int pair = 0; pair < unscaled.num_pairs(); ++pair) {
-    const float period = unscaled.PositionsPerRadian(pair);
-    const float slowed = 1 / (static_cast<float>(factor) * period);
+    const float inverse = unscaled.PositionsPerRadian(pair);
+    const float slowed = 1 / (static_cast<float>(factor) * inverse);
     const float kept = 1 - std::clamp((pair - static_cast<float>(first)) / width, 0.0F, 1.0F);
-    scaled.rope.frequencies.push_back(slowed * (1 - kept) + 1 / period * kept);
+    scaled.rope.frequencies.push_back(slowed * (1 - kept) + 1 / inverse * kept);
   }
   return scaled;
 }
 
 Scaled Scale(const ConfigReader& scaling, const Unscaled& unscaled) {
   const absl::string_view key = scaling.Has("rope_type") ? "rope_type" : "type";
+  if (!scaling.Has(key) && scaling.Has("factor")) scaling.Reject("rope_type", "needs a value");
   const std::string type = scaling.String(key).value_or("default");
   if (type == "linear") {
     return Linear(unscaled, scaling.RequiredNumber("factor", kMinFactor, kMaxFactor));
@@ -162,6 +163,9 @@ void ReadPositions(const ConfigReader& config, const Family& family, ModelConfig
     const ConfigReader sliding = parameters.Section("sliding_attention");
     model.rope[static_cast<int>(LayerKind::kSliding)] =
         ReadRope(config, sliding, sliding, family.sliding_rope_base_key, model.head_dim).rope;
+  } else if (parameters.Has("sliding_attention")) {
+    parameters.Reject("sliding_attention", absl::StrCat("is not supported for ", family.model_type),
+                      absl::StatusCode::kUnimplemented);
   }
   model.max_positions = family.context_is_scaled
                             ? config.RequiredInt("max_position_embeddings", 1, kMaxPositions)

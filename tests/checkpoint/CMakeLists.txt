@@ -1,0 +1,3 @@
+lockstep_test(checkpoint
+  SOURCES checkpoint_test.cc config_test.cc safetensors_test.cc
+  LIBRARIES lockstep::checkpoint)
