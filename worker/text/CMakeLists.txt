@@ -4,3 +4,8 @@ lockstep_library(text
   PUBLIC lockstep::base
   PRIVATE absl::fixed_array absl::function_ref PkgConfig::pcre2 PkgConfig::utf8proc
           simdjson::simdjson)
+
+lockstep_library(chat_template
+  SOURCES chat_template.cc
+  PUBLIC lockstep::base
+  PRIVATE lockstep::jinja)

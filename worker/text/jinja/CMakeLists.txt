@@ -1,8 +1,5 @@
 lockstep_library(jinja
   SOURCES budget.cc evaluator.cc expression_parser.cc filters.cc globals.cc lexer.cc loop.cc
-          methods.cc
-          operators.cc parser.cc predicates.cc print.cc template.cc unicode.cc value.cc
+          methods.cc operators.cc parser.cc predicates.cc print.cc template.cc unicode.cc value.cc
   PUBLIC lockstep::base
   PRIVATE PkgConfig::utf8proc)
-
-lockstep_library(chat_template SOURCES ../chat_template.cc PUBLIC lockstep::base lockstep::jinja)

@@ -260,6 +260,8 @@ class Evaluator {
 
   // The expressions that need all their operands, in order.
   Value Combine(const Expression& expression, const Scope& scope) {
+    Reservation memory;  // An operand may recurse while the others wait.
+    memory.Grow(expression.operands.size() * sizeof(Value));
     Values values;
     values.reserve(expression.operands.size());
     for (const Expression& operand : expression.operands)
@@ -300,13 +302,14 @@ class Evaluator {
       } else if (argument.kind != Expression::kSpread) {
         arguments.positional.push_back(std::move(value));
       } else if (argument.value.text() == "*") {
-        for (const Value& item : Iterate(value)) {
-          if (arguments.positional.size() >= kMaxSpreadArguments) Fail("too many arguments");
-          Spend(1);
-          arguments.positional.push_back(item);
-        }
+        const Value list = Iterate(value);
+        Spend(Length(list));
+        arguments.positional.insert(arguments.positional.end(), list.begin(), list.end());
       } else {
         for (const auto& [name, item] : value.entries()) Put(arguments.named, name, item);
+      }
+      if (arguments.positional.size() + arguments.named.size() > kMaxArguments) {
+        Fail("a call has more than the limit of ", kMaxArguments, " arguments");
       }
     }
     return arguments;

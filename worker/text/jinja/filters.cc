@@ -252,8 +252,6 @@ Value Join(const Value& subject, const Arguments& arguments) {
 // The arguments that follow the name of a filter or test, at `name_index`.
 Arguments Forwarded(const Arguments& arguments, size_t name_index) {
   const Values& positional = arguments.positional;
-  // `map('map', 'map', ...)` recurses once for each of them.
-  if (positional.size() > kMaxValueDepth) Fail("too many arguments");
   Spend(positional.size() + arguments.named.size());
   return {{positional.begin() + name_index + 1, positional.end()}, arguments.named};
 }

@@ -186,7 +186,9 @@ class Lexer {
     const size_t num_whole_digits = number.size();
     if (!is_subscript) {
       TakeDigits(".", number);
-      TakeDigits("e", number) || TakeDigits("e-", number) || TakeDigits("e+", number);
+      for (const char* exponent : {"e", "e-", "e+"}) {
+        if (TakeDigits(exponent, number)) break;
+      }
     }
     if (double real; number.size() > num_whole_digits && absl::SimpleAtod(number, &real)) {
       return Emit(Token::kLiteral, "", Float(real));

@@ -7,13 +7,13 @@ namespace lockstep::jinja {
 
 inline constexpr size_t kMaxSourceBytes = 1 << 20;
 
-// These three bound the C++ stack.
+// These bound the C++ stack.
 inline constexpr int kMaxSyntaxDepth = 200;       // Blocks, brackets and chained operators.
 inline constexpr int kMaxValueDepth = 128;        // Lists and dicts inside each other.
 inline constexpr int kMaxEvaluationDepth = 1000;  // Blocks and expressions, across macro calls.
+inline constexpr size_t kMaxArguments = 128;      // map('map', 'map', ...) recurses on each.
 
-inline constexpr size_t kMaxRangeSize = 100'000;     // As in Jinja's sandbox.
-inline constexpr size_t kMaxSpreadArguments = 1000;  // In f(*list).
+inline constexpr size_t kMaxRangeSize = 100'000;  // As in Jinja's sandbox.
 
 // What one rendering may use.
 struct Limits {

@@ -37,7 +37,9 @@ std::optional<Value> Loop::ItemAt(size_t index) {
   const Values& candidates = candidates_.items();
   if (!accepts_) return index < candidates.size() ? std::optional(candidates[index]) : std::nullopt;
   for (; accepted_.size() <= index && num_tested_ < candidates.size(); ++num_tested_) {
-    if (accepts_(candidates[num_tested_])) accepted_.push_back(num_tested_);
+    if (!accepts_(candidates[num_tested_])) continue;
+    accepted_memory_.Grow(sizeof(size_t));
+    accepted_.push_back(num_tested_);
   }
   if (index >= accepted_.size()) return std::nullopt;
   return candidates[accepted_[index]];

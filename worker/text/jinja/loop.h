@@ -3,7 +3,9 @@
 #include <functional>
 #include <optional>
 #include <utility>
+#include <vector>
 
+#include "worker/text/jinja/budget.h"
 #include "worker/text/jinja/value.h"
 
 namespace lockstep::jinja {
@@ -33,6 +35,7 @@ class Loop : public Object {
   const std::function<bool(const Value&)> accepts_;
   size_t num_tested_ = 0;
   std::vector<size_t> accepted_;  // Indices into `candidates_`.
+  Reservation accepted_memory_;
   size_t num_started_ = 0;
 };
 

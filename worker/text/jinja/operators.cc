@@ -138,6 +138,7 @@ Value Apply(Operator op, const Value& a, const Value& b) {
     case Operator::kAdd:
       return Add(a, b);
     case Operator::kSubtract:
+      if (!a.is_number() || !b.is_number()) FailOperands("subtract", a, b);
       return Add(a, Negate(b));
     case Operator::kMultiply:
       return Multiply(a, b);
