@@ -1,3 +1,7 @@
+lockstep_test(text
+  SOURCES detokenizer_test.cc small_tokenizers.cc tokenizer_test.cc
+  LIBRARIES lockstep::text)
+
 # Driven by test_tokenizer.py.
 add_executable(tokenizer_tool tokenizer_tool.cc)
 target_link_libraries(tokenizer_tool PRIVATE lockstep::text)

@@ -33,17 +33,18 @@ PROSE = [
     "▁ marks ▁▁of▁ its own Ġ Ċ <0x41>",
     "sing ing, ing_ 1ing éing ing\u0301 Ⓐing a word  word. sword two words <ab>c <a b>c",
 ]
-# Runs long enough for the heap, and for a quadratic step to be felt.
+# Words too long to merge by scanning.
 RUNS = [unit * 3000 + "x" for unit in (" ", "\n", " \n", "a", "9", "的", "=", "\u0301\u0323")]
 FRAGMENTS = [*" \n\t\r'._-1aZé▁中🦜\u0301\u00a0\u3000", "  ", "'s", "'RE", "the", " the", "123"]
 
 
 @functools.cache
 def characters():
-    """The characters on which Unicode 9 to 16 agree, by category. docs/ names the others."""
+    """By category, the characters that both sides' versions of Unicode know: see tokenizer.h."""
 
     def is_settled(character):
-        if unicodedata.combining(character) or unicodedata.decomposition(character):
+        is_normalized = unicodedata.combining(character) or unicodedata.decomposition(character)
+        if is_normalized or unicodedata.unidata_version != "14.0.0":
             return unicodedata.ucd_3_2_0.category(character) != "Cn"
         return True
 
@@ -114,7 +115,7 @@ def test_ids_match(vocabulary):
 
 
 def loses_whole_characters(reference, ids, special):
-    """Whether a bad run of <0xNN> starts with a good character: the one known difference."""
+    """Whether a bad run of <0xNN> starts with a good character, which only we keep."""
     added = reference.get_added_tokens_decoder()
     kept = [i for i in ids if special or not (i in added and added[i].special)]
     tokens = [token for token in map(reference.id_to_token, kept) if token is not None]

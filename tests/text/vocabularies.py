@@ -18,6 +18,11 @@ QWEN_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+TEKKEN_PATTERN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 def extract(requirement, member, scratch):
@@ -121,6 +126,12 @@ def as_gpt2(spec):
     spec["pre_tokenizer"] = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
 
 
+def as_tekken(spec):
+    split = {"type": "Split", "pattern": {"Regex": TEKKEN_PATTERN}, "behavior": "Isolated"}
+    byte_level = spec["pre_tokenizer"]["pretokenizers"][-1] | {"use_regex": False}
+    spec["pre_tokenizer"]["pretokenizers"] = [split | {"invert": False}, byte_level]
+
+
 def with_flagged_tokens(spec):
     tokens = [
         AddedToken("<left>", lstrip=True, normalized=False),
@@ -143,6 +154,7 @@ VARIANTS = {
     "legacy_llama": ("mistral", [as_legacy_llama]),
     "gemma": ("mistral", [as_gemma]),
     "gpt2": ("smollm2", [as_gpt2]),
+    "tekken": ("smollm2", [as_tekken]),
     "flags_metaspace": ("mistral", [with_flagged_tokens]),
     "flags_legacy_llama": ("mistral", [as_legacy_llama, with_flagged_tokens]),
     "flags_nfc": (

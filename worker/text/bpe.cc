@@ -40,7 +40,7 @@ Bpe::Bpe(Vocabulary vocabulary, std::span<const Merge> merges, Options options)
   }
 
   // A cut is judged by the text's bytes, so every symbol that merges must be spelled as the text.
-  cuts_words_ = SpellsEveryChar();
+  cuts_words_ = SpellsEveryChar() && !options_.ignore_merges;
   rules_.reserve(merges.size());
   for (uint32_t rank = 0; const auto& [left, right, merged] : merges) {
     rules_[Pair(left, right)] = {rank++, merged};
@@ -58,9 +58,6 @@ bool Bpe::SpellsEveryChar() const {
 }
 
 void Bpe::Encode(absl::string_view word, std::vector<TokenId>& ids) const {
-  if (options_.ignore_merges) {
-    if (const auto id = vocabulary_.Find(word)) return ids.push_back(*id);
-  }
   size_t begin = 0;
   for (size_t i = 1; cuts_words_ && i < word.size(); ++i) {
     if (!joinable_[BytePair(word[i - 1], word[i])] && !IsContinuationByte(word[i])) {
@@ -73,7 +70,8 @@ void Bpe::Encode(absl::string_view word, std::vector<TokenId>& ids) const {
 
 void Bpe::EncodePart(absl::string_view part, std::vector<TokenId>& ids) const {
   const std::optional<TokenId> whole = vocabulary_.Find(part);
-  if (whole && merges_to_itself_[*whole].load(std::memory_order_relaxed)) {
+  if (whole &&
+      (options_.ignore_merges || merges_to_itself_[*whole].load(std::memory_order_relaxed))) {
     return ids.push_back(*whole);
   }
   const size_t begin = ids.size();

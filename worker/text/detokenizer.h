@@ -13,7 +13,8 @@ namespace lockstep {
 // Turns one sequence's tokens into text as they come. Every piece it returns is valid UTF-8, and
 // none has to be taken back: it holds half characters, and what may be the start of a stop string.
 //
-// The pieces join to what `tokenizers` decodes, but for one case. If a run of <0xNN> tokens turns
+// The pieces join to what `tokenizers` decodes, but for two cases. A special token is skipped
+// even if the normalizer respells it. And if a run of <0xNN> tokens turns
 // out not to be UTF-8, `tokenizers` replaces every byte of it; here the whole characters before the
 // fault have been released, and stay.
 class Detokenizer {

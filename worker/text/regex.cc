@@ -116,7 +116,7 @@ absl::StatusOr<Regex::Match> Regex::Find(absl::string_view text, size_t start) c
                         std::min<size_t>(10'000'000 + 16 * text.size(), UINT32_MAX));
   const int result = (is_jitted_ ? pcre2_jit_match : pcre2_match)(
       code_.get(), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), start,
-      PCRE2_NO_UTF_CHECK, scratch.data, scratch.context);
+      PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, scratch.data, scratch.context);
   if (result == PCRE2_ERROR_NOMATCH) return Match{text.size(), text.size()};
   if (result < 0) {
     return InvalidArgument("the tokenizer's pattern cannot split the text: ", ErrorText(result));

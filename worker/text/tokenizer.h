@@ -17,6 +17,8 @@ class TokenDecoder;
 struct TokenizerSpec;
 
 // Turns text into the ids that Hugging Face's `tokenizers` gives for the same tokenizer.json.
+// The libraries know different versions of Unicode, so ids can differ around letters and digits
+// newer than version 14 and, under NFC, combining marks newer than version 9.
 // Immutable: any thread may call it.
 class Tokenizer {
  public:
@@ -25,7 +27,7 @@ class Tokenizer {
   explicit Tokenizer(TokenizerSpec spec);
   ~Tokenizer();
 
-  // Fails on text that is not UTF-8.
+  // Fails on text that is not UTF-8, or is over 256 MiB.
   absl::StatusOr<std::vector<TokenId>> Encode(absl::string_view text,
                                               bool add_special_tokens) const;
 

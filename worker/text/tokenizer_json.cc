@@ -1,6 +1,7 @@
 #include "worker/text/tokenizer_json.h"
 
 #include <algorithm>
+#include <iterator>
 #include <optional>
 #include <string>
 #include <utility>
@@ -18,6 +19,9 @@ namespace {
 using Split = PreTokenizer::Split;
 using MarkSpaces = PreTokenizer::MarkSpaces;
 
+// Pre-tokenizing recurses through its steps. Published files have a handful.
+constexpr size_t kMaxSteps = 16;
+
 constexpr absl::string_view kGpt2Pattern =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
@@ -28,6 +32,10 @@ std::vector<JsonField> Steps(const JsonField& component, absl::string_view list_
   std::vector<JsonField> steps;
   for (const JsonField& item : component[list_key].Items()) {
     std::ranges::move(Steps(item, list_key), std::back_inserter(steps));
+  }
+  if (steps.size() > kMaxSteps) {
+    component.Unsupported(absl::StrCat("more than ", kMaxSteps, " steps"));
+    steps.clear();
   }
   return steps;
 }
@@ -169,9 +177,13 @@ void ReadModel(const JsonField& model, TokenizerSpec& spec) {
   spec.bpe_options = {.byte_fallback = model["byte_fallback"].Bool(),
                       .fuse_unknown = model["fuse_unk"].Bool(),
                       .ignore_merges = model["ignore_merges"].Bool()};
-  // Byte-level files often name an unknown token that they neither have nor need.
-  if (model["unk_token"])
-    spec.bpe_options.unknown = spec.vocabulary.Find(model["unk_token"].String());
+  if (const JsonField unknown = model["unk_token"]) {
+    spec.bpe_options.unknown = spec.vocabulary.Find(unknown.String());
+    // A byte-level vocabulary can do without the one it names.
+    if (!spec.bpe_options.unknown && !spec.pre_tokenizer.SpellsBytes()) {
+      unknown.Invalid(QuoteToken(unknown.String()), " is not in the vocabulary");
+    }
+  }
 }
 
 // Like `tokenizers`, this ignores the ids in the list: a token that the vocabulary lacks takes the
@@ -200,6 +212,8 @@ std::vector<AddedToken> ReadAddedTokens(const JsonField& list, const Vocabulary&
 }
 
 void ReadTemplate(const JsonField& step, TokenizerSpec& spec) {
+  TokenId max_id = spec.vocabulary.spellings().size() - 1;
+  for (const AddedToken& token : spec.added_tokens) max_id = std::max(max_id, token.id);
   std::vector<TokenId> before;
   int num_texts = 0;
   for (const JsonField& item : step["single"].Items()) {
@@ -209,7 +223,7 @@ void ReadTemplate(const JsonField& step, TokenizerSpec& spec) {
     }
     const absl::string_view name = item["SpecialToken"]["id"].String();
     for (const JsonField& id : step["special_tokens"][name]["ids"].Items()) {
-      (num_texts == 0 ? before : spec.suffix).push_back(id.Int(Vocabulary::kMaxId));
+      (num_texts == 0 ? before : spec.suffix).push_back(id.Int(max_id));
     }
   }
   if (num_texts != 1) step["single"].Unsupported("a template without exactly one Sequence");
@@ -275,10 +289,10 @@ absl::StatusOr<TokenizerSpec> ReadTokenizerJson(const std::filesystem::path& pat
   absl::Status status;
   const JsonField root(document.root(), status);
   TokenizerSpec spec;
-  ReadModel(root["model"], spec);
-  spec.added_tokens = ReadAddedTokens(root["added_tokens"], spec.vocabulary);
   spec.normalizer = ReadNormalizer(root["normalizer"]);
   spec.pre_tokenizer = ReadPreTokenizer(root["pre_tokenizer"]);
+  ReadModel(root["model"], spec);
+  spec.added_tokens = ReadAddedTokens(root["added_tokens"], spec.vocabulary);
   ReadPostProcessor(root["post_processor"], spec);
   spec.decoder_rules = ReadDecoder(root["decoder"]);
   if (!status.ok()) return WithContext(path.string(), status);
