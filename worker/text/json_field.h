@@ -25,7 +25,7 @@ class JsonField {
  public:
   // The document and `first_error` must outlive this field and all that come from it.
   JsonField(simdjson::dom::element root, absl::Status& first_error)
-      : JsonField(Value(std::move(root)), "", &first_error) {}
+      : JsonField(ValueOf(root), "", &first_error) {}
 
   JsonField operator[](absl::string_view key) const {
     Get<simdjson::dom::object>("an object");
@@ -58,9 +58,8 @@ class JsonField {
     std::vector<JsonField> items;
     const auto array = Get<simdjson::dom::array>("a list");
     if (failed()) return items;
-    for (simdjson::dom::element item : array) {
-      items.push_back(
-          {Value(std::move(item)), absl::StrCat(path_, "[", items.size(), "]"), first_error_});
+    for (const simdjson::dom::element item : array) {
+      items.push_back({ValueOf(item), absl::StrCat(path_, "[", items.size(), "]"), first_error_});
     }
     return items;
   }
@@ -100,6 +99,8 @@ class JsonField {
 
  private:
   using Value = simdjson::simdjson_result<simdjson::dom::element>;
+
+  static Value ValueOf(simdjson::dom::element element) { return element; }
 
   JsonField(const Value& value, std::string path, absl::Status* first_error)
       : value_(value), path_(std::move(path)), first_error_(first_error) {}

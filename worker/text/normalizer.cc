@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <span>
+#include <tuple>
 
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_replace.h>
@@ -17,12 +19,21 @@ constexpr auto kNfcOptions = static_cast<utf8proc_option_t>(UTF8PROC_STABLE | UT
 
 int CombiningClass(int32_t code) { return utf8proc_get_property(code)->combining_class; }
 
+// A stable sort by combining class. (Clang 19 warns inside libstdc++ 12's std::stable_sort.)
+void OrderMarks(std::span<int32_t> marks) {
+  std::vector<std::tuple<int, size_t, int32_t>> keyed;
+  keyed.reserve(marks.size());
+  for (const int32_t mark : marks) keyed.emplace_back(CombiningClass(mark), keyed.size(), mark);
+  std::ranges::sort(keyed);
+  for (size_t i = 0; i < marks.size(); ++i) marks[i] = std::get<2>(keyed[i]);
+}
+
 // Orders and composes decomposed `codes`, and moves them to `out`.
 void Compose(std::vector<int32_t>& codes, std::string& out) {
   for (auto marks = codes.begin(); marks != codes.end();) {
     marks = std::find_if(marks, codes.end(), CombiningClass);
     const auto end = std::find_if_not(marks, codes.end(), CombiningClass);
-    if (end - marks > 1) std::ranges::stable_sort(marks, end, {}, CombiningClass);
+    if (end - marks > 1) OrderMarks({marks, end});
     marks = end;
   }
   codes.push_back(0);  // Room for the terminator, as the text is re-encoded in place.

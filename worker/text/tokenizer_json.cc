@@ -272,9 +272,12 @@ DecoderRules ReadDecoder(const JsonField& component) {
 
 absl::Status Parse(const std::filesystem::path& path, simdjson::dom::document& document) {
   ASSIGN_OR_RETURN(std::string text, ReadTextFile(path));
-  text.reserve(text.size() + simdjson::SIMDJSON_PADDING);  // Or simdjson would copy it.
+  const size_t size = text.size();
+  text.resize(size + simdjson::SIMDJSON_PADDING);  // It reads past the end.
   simdjson::dom::parser parser;
-  if (const auto error = parser.parse_into_document(document, text).error()) {
+  const auto error =
+      parser.parse_into_document(document, text.data(), size, /*realloc_if_needed=*/false).error();
+  if (error) {
     return InvalidArgument(path.string(), " is not valid JSON (", simdjson::error_message(error),
                            "); download it again");
   }
