@@ -30,6 +30,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 Config = dict[str, Any]
+AUTO_MODEL: Any = transformers.AutoModelForCausalLM
 
 FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "fixtures"
 NUM_TOKENS = 100
@@ -241,7 +242,7 @@ def load_config(folder: Path) -> Any:
 
 
 def load(folder: Path, config: Any = None, dtype: torch.dtype = torch.float32) -> Any:
-    return transformers.AutoModelForCausalLM.from_pretrained(
+    return AUTO_MODEL.from_pretrained(
         folder, config=config, dtype=dtype, attn_implementation="eager"
     )
 
@@ -276,7 +277,7 @@ def mistakes(folder: Path) -> Iterator[tuple[str, Any]]:
 
 def save_model(folder: Path, tiny: TinyModel) -> None:
     write_json(folder / "config.json", tiny.config)
-    model: Any = transformers.AutoModelForCausalLM.from_config(load_config(folder))
+    model = AUTO_MODEL.from_config(load_config(folder))
     randomize(model)
     model.to(tiny.dtype).save_pretrained(folder, max_shard_size=tiny.max_shard_size)
     if tiny.old_spelling:
@@ -328,7 +329,7 @@ def resolve(config_json: Config) -> Config:
         write_json(Path(folder) / "config.json", config_json)
         config = load_config(Path(folder))
     with torch.device("meta"):
-        model: Any = transformers.AutoModelForCausalLM.from_config(config)
+        model = AUTO_MODEL.from_config(config)
     decoder = model.get_decoder()
     text = decoder.config
     attentions = [layer.self_attn for layer in decoder.layers]
@@ -374,8 +375,9 @@ def main() -> None:
     )
     parser.add_argument("--only", choices=[*MODELS, "configs"], help="record just this")
     only = parser.parse_args().only
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    logging: Any = transformers.logging
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
     for name in MODELS:

@@ -23,9 +23,11 @@ using ::testing::Optional;
 using ::testing::Pointwise;
 
 absl::StatusOr<ModelConfig> ReadText(absl::string_view text) {
-  const TempFolder folder;
-  folder.Write("config.json", text);
-  return ReadModelConfig(folder.path());
+  static const TempFolder folder;  // Making one for each of a thousand configs is slow.
+  const std::filesystem::path file = folder.Write("config.json", text);
+  absl::StatusOr<ModelConfig> config = ReadModelConfig(folder.path());
+  std::filesystem::remove(file);
+  return config;
 }
 
 absl::StatusOr<ModelConfig> Read(absl::string_view model_type, absl::string_view members) {

@@ -24,6 +24,8 @@ constexpr absl::string_view kData("\x21\xfe\xff\xff\xff\0\0\x80\x3f\0\0\x20\xc0"
 class SafetensorsTest : public testing::Test {
  protected:
   absl::StatusOr<SafetensorsFile> Open(absl::string_view bytes) {
+    // Replacing a file makes ext4 flush it, which would be most of these tests' time.
+    std::filesystem::remove(folder_.path() / "weights.safetensors");
     return SafetensorsFile::Open(folder_.Write("weights.safetensors", bytes));
   }
 
