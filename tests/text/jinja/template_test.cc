@@ -146,6 +146,7 @@ TEST(TemplateTest, ParsingNamesTheLineEvenInADeadBranch) {
 }
 
 TEST(TemplateTest, RenderingNamesTheLine) {
+  EXPECT_THAT(Render("\n{{ 'a' + ('b' if false) }}"), IsRefused("line 2: "));
   EXPECT_THAT(Render("\n{{ 'a' + none }}"), IsRefused("line 2: cannot add str and none"));
   EXPECT_THAT(Render("{% macro m() %}\n{{ user.name }}{% endmacro %}\n{{ m() }}"),
               IsRefused("line 2: 'user' is undefined"));

@@ -19,7 +19,7 @@ from tests.text.jinja.conversations import REQUESTS
 from tests.text.jinja.language_cases import REFUSED, RENDERED, VARIABLES
 
 BUILD = Path(os.environ.get("LOCKSTEP_BUILD_DIR", Path(__file__).parents[3] / "build"))
-CACHE = Path.home() / ".cache" / "lockstep-tests"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "lockstep-tests"
 TRL_VERSION = "1.20.0"
 SMOLLM2 = "https://huggingface.co/HuggingFaceTB/SmolLM2-135M-Instruct/resolve/main"
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}

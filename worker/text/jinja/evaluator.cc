@@ -211,7 +211,7 @@ class Evaluator {
   Value Evaluate(const Expression& expression, const Scope& scope) {
     const Descent descent(depth_, kMaxEvaluationDepth);
     Spend(1);
-    line_ = expression.line;
+    if (expression.kind != Expression::kAbsent) line_ = expression.line;
     const auto operand = [&](size_t i) { return Evaluate(expression.operands[i], scope); };
     switch (expression.kind) {
       case Expression::kAbsent:

@@ -7,7 +7,7 @@ namespace lockstep::jinja {
 
 inline constexpr size_t kMaxSourceBytes = 1 << 20;
 
-// These bound the C++ stack.
+// These keep the C++ stack of an optimized build under 1 MiB.
 inline constexpr int kMaxSyntaxDepth = 200;       // Blocks, brackets and chained operators.
 inline constexpr int kMaxValueDepth = 128;        // Lists and dicts inside each other.
 inline constexpr int kMaxEvaluationDepth = 1000;  // Blocks and expressions, across macro calls.

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
+#include <set>
 
 #include "worker/text/jinja/budget.h"
 #include "worker/text/jinja/builtins.h"
@@ -196,12 +196,13 @@ Integer Truncate(const Value& number) {
 }
 
 std::vector<size_t> SortedOrder(const Values& keys, bool reverse) {
-  std::vector<size_t> order(keys.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::stable_sort(order.begin(), order.end(), [&](size_t i, size_t j) {
+  const auto precedes = [&](size_t i, size_t j) {
     return reverse ? Less(keys[j], keys[i]) : Less(keys[i], keys[j]);
-  });
-  return order;
+  };
+  // It keeps equal keys in order, and stays in bounds when NaN makes the order inconsistent.
+  std::multiset<size_t, decltype(precedes)> order(precedes);
+  for (size_t i = 0; i < keys.size(); ++i) order.insert(i);
+  return {order.begin(), order.end()};
 }
 
 Value GetAttribute(const Value& value, const Value& name) {
