@@ -10,11 +10,19 @@
 
 #include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
+#include <glog/logging.h>
 
 namespace lockstep {
 
 UniqueFd::~UniqueFd() {
   if (fd_ >= 0) close(fd_);
+}
+
+Pipe::Pipe() {
+  std::array<int, 2> ends;
+  PCHECK(pipe2(ends.data(), O_CLOEXEC) == 0);
+  read_end = UniqueFd(ends[0]);
+  write_end = UniqueFd(ends[1]);
 }
 
 absl::Status FileError(absl::string_view action, const std::filesystem::path& path) {

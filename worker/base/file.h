@@ -29,6 +29,14 @@ class UniqueFd {
   int fd_;
 };
 
+// Both ends close on exec.
+struct Pipe {
+  Pipe();
+
+  UniqueFd read_end;
+  UniqueFd write_end;
+};
+
 // "cannot ACTION PATH: reason", from errno.
 absl::Status FileError(absl::string_view action, const std::filesystem::path& path);
 
