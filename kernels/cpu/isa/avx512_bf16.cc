@@ -1,0 +1,17 @@
+#include "kernels/cpu/isa/avx512.h"
+#include "kernels/cpu/make_kernels.h"
+
+namespace lockstep {
+namespace {
+
+struct Avx512BFloat16 : Avx512 {
+  static Vec DotBFloat16(Bits a, Bits b, Vec sum) {
+    return _mm512_dpbf16_ps(sum, std::bit_cast<__m512bh>(a), std::bit_cast<__m512bh>(b));
+  }
+};
+
+}  // namespace
+
+extern constexpr CpuKernels kAvx512BFloat16Kernels = MakeKernels<Avx512BFloat16>("avx512_bf16");
+
+}  // namespace lockstep

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "kernels/types.h"
+
+namespace lockstep {
+
+// Whatever 128-bit vectors the compiler has for the target: SSE2, NEON, or none.
+struct Portable {
+  using Vec = float __attribute__((vector_size(16)));
+  using Bits = uint32_t __attribute__((vector_size(16)));
+  static constexpr int kTileTokens = 2;
+  static constexpr int kAccumulators = 8;
+
+  static Vec Fma(Vec a, Vec b, Vec c) { return a * b + c; }
+
+  static Vec LoadFloat16(const void* source) {
+    uint16_t bits[4];
+    std::memcpy(bits, source, sizeof(bits));
+    return Vec{Float16ToFloat(bits[0]), Float16ToFloat(bits[1]), Float16ToFloat(bits[2]),
+               Float16ToFloat(bits[3])};
+  }
+};
+
+}  // namespace lockstep

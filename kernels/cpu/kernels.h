@@ -1,0 +1,86 @@
+// The CPU's arithmetic, compiled once for each instruction set.
+//
+// A kernel runs on the calling thread, on the piece of work that it is given. Each output is summed
+// in one fixed order, so no result depends on how the work was cut or on what else is in the batch.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "kernels/kv_block.h"
+#include "kernels/packed_matrix.h"
+
+namespace lockstep {
+
+// out = input * weight^T + bias; or, with a gate, activation(input * gate^T + gate_bias) * that.
+struct MatMulTask {
+  const void* input;  // Tiles from pack_input, back to back.
+  int num_tokens;
+  PackedMatrix weight;
+  const float* bias = nullptr;
+  PackedMatrix gate;  // Optional, with the shape and dtype of `weight`.
+  const float* gate_bias = nullptr;
+  Activation activation = Activation::kSilu;
+  int first_output;  // The rows of `weight` to compute; multiples of kPadding.
+  int end_output;
+  float* out;  // The first token's output 0.
+  int out_stride;
+};
+
+inline constexpr int kMaxAttentionQueries = 48;
+
+// Causal attention for some queries of one sequence that share a KV head.
+struct AttentionTask {
+  struct Query {
+    const float* vector;  // [head_dim]
+    int position;         // Never less than the previous query's.
+    float* out;           // [head_dim]
+  };
+  const Query* queries;
+  int num_queries;  // At most kMaxAttentionQueries.
+  float scale;
+  int window;  // Keys seen, the query's own included.
+
+  // Block b is at first_page + pages[b % num_pages] * page_bytes. Values past the last position in
+  // a block must be finite, since they are multiplied by zero.
+  KvBlockFormat format;
+  std::byte* first_page;
+  int64_t page_bytes;
+  const int32_t* pages;
+  int num_pages;
+};
+
+struct CpuKernels {
+  const char* name;
+  bool rounds_inputs;  // To bf16, before a product with bf16 weights.
+  int tile_tokens;
+
+  // Makes one tile of a matmul's input from at most `tile_tokens` rows. A tile takes
+  // num_tokens * weight.columns * 4 bytes.
+  void (*pack_input)(const float* const* rows, int num_tokens, const PackedMatrix& weight,
+                     void* tile);
+  void (*matmul)(const MatMulTask& task);
+  void (*attend)(const AttentionTask& task);
+
+  // out = x / rms(x) * weight. `out` may be `x`, here and below.
+  void (*rms_norm)(const float* x, const float* weight, int size, float epsilon, float* out);
+  void (*add)(const float* a, const float* b, int size, float* out);
+  // `turn` holds size / 2 cosines, then as many sines.
+  void (*rotate)(const float* turn, int size, float* x);
+  // x = cap * tanh(x / cap)
+  void (*soft_cap)(float cap, int size, float* x);
+
+  // NaN if any element is not finite.
+  float (*max)(const float* x, int size);
+  // out = exp((x - shift) * scale). Returns their sum.
+  float (*exponentiate)(const float* x, int size, float shift, float scale, float* out);
+  // The number and the sum of the elements that are at least `floor`, which is positive.
+  float (*count_from)(const float* x, int size, float floor);
+  float (*sum_from)(const float* x, int size, float floor);
+};
+
+// Those that this CPU can run: the fastest first, the portable ones last.
+std::vector<const CpuKernels*> SupportedCpuKernels();
+
+}  // namespace lockstep
