@@ -1,0 +1,136 @@
+#include "worker/plan/job_plan.h"
+
+#include <algorithm>
+#include <limits>
+#include <ranges>
+
+#include "worker/base/sizes.h"
+#include "worker/base/status.h"
+
+namespace lockstep {
+namespace {
+
+// The rest of a rank's memory is left for the program itself and for its neighbours.
+constexpr double kUsableShareOfMemory = 0.92;
+
+int64_t WeightsBytes(const ModelConfig& config, const Shard& shard, DType dtype) {
+  const auto vector_bytes = [](int size) { return Padded(size) * int64_t{sizeof(float)}; };
+  int64_t total = 0;
+  for (const TensorSpec& tensor : config.tensors) {
+    const int rows = shard.Slice(config, tensor.rows).size();
+    const int columns = shard.Slice(config, tensor.columns).size();
+    int64_t bytes =
+        tensor.rows == Axis::kOne ? vector_bytes(columns) : PackedBytes(dtype, rows, columns);
+    if (shard.HoldsBias(tensor)) bytes += vector_bytes(rows);
+    total += bytes * (tensor.in_each_layer() ? config.num_layers() : 1);
+  }
+  return total;
+}
+
+class Planner {
+ public:
+  Planner(const ModelConfig& config, const EngineOptions& options,
+          std::span<const RankResources> resources)
+      : config_(config),
+        options_(options),
+        resources_(resources),
+        shards_(*CutModel(config, std::ssize(resources))) {}
+
+  absl::StatusOr<JobPlan> Plan(int max_model_len) const {
+    const int max_num_tokens = options_.max_num_batched_tokens;
+    const StepLimits limits = {max_model_len, std::min(options_.max_num_seqs, max_num_tokens),
+                               max_num_tokens};
+    const Precision precision = options_.precision;
+    JobPlan plan = {
+        .config = config_,
+        .precision = precision,
+        .weight_dtype = precision == Precision::kBFloat16 ? DType::kBFloat16 : config_.dtype,
+        .kv_format = {precision == Precision::kFloat32 ? DType::kFloat32 : DType::kBFloat16,
+                      config_.head_dim},
+        .limits = limits,
+        .kv = KvLayout(config_.layers, config_.window, limits)};
+
+    const int64_t pages_per_sequence = plan.kv.PagesFor(max_model_len);
+    int64_t num_pages = pages_per_sequence * limits.max_num_seqs;
+    for (int rank = 0; rank < std::ssize(shards_); ++rank) {
+      const Shard& shard = shards_[rank];
+      const int num_threads = resources_[rank].num_threads;
+      const RankPlan& added = plan.ranks.emplace_back(
+          RankPlan{.shard = shard,
+                   .num_threads = num_threads,
+                   .weights_bytes = WeightsBytes(config_, shard, plan.weight_dtype),
+                   .workspace = Workspace(config_, shards_, rank, num_threads, limits, plan.kv),
+                   .page_bytes =
+                       plan.kv_format.bytes() * shard.kv_heads.size() * plan.kv.layers_per_page()});
+      ASSIGN_OR_RETURN(const int64_t kv_bytes,
+                       KvBytes(rank, added, pages_per_sequence * added.page_bytes, max_model_len));
+      num_pages = std::min(num_pages, kv_bytes / added.page_bytes);
+    }
+    plan.num_pages =
+        static_cast<int>(std::min<int64_t>(num_pages, std::numeric_limits<int>::max()));
+    return plan;
+  }
+
+ private:
+  // What `rank` may spend on KV, which must hold one sequence.
+  absl::StatusOr<int64_t> KvBytes(int rank, const RankPlan& plan, int64_t sequence_bytes,
+                                  int max_model_len) const {
+    const std::optional<int64_t> chosen = options_.kv_cache_memory_bytes;
+    if (chosen && *chosen < sequence_bytes) {
+      return absl::OutOfRangeError(absl::StrCat(
+          "a sequence of ", max_model_len, " tokens needs ", FormatBytes(sequence_bytes),
+          " of KV on rank ", rank, ", but --kv-cache-memory-bytes is ", FormatBytes(*chosen),
+          "; raise it, or lower --max-model-len"));
+    }
+    const auto budget = static_cast<int64_t>(kUsableShareOfMemory *
+                                             static_cast<double>(resources_[rank].memory_bytes));
+    const int64_t left = budget - plan.weights_bytes - plan.workspace.total_bytes();
+    if (const int64_t needed = chosen.value_or(sequence_bytes); needed > left) {
+      return absl::OutOfRangeError(absl::StrCat(
+          "the model does not fit: rank ", rank, " has ", FormatBytes(budget), " for ",
+          FormatBytes(plan.weights_bytes), " of weights, ",
+          FormatBytes(plan.workspace.total_bytes()), " of workspace and ", FormatBytes(needed),
+          " of KV; use more memory, or lower ",
+          chosen ? "--kv-cache-memory-bytes" : "--max-model-len", " or --max-num-batched-tokens"));
+    }
+    return chosen.value_or(left);
+  }
+
+  const ModelConfig& config_;
+  const EngineOptions& options_;
+  std::span<const RankResources> resources_;
+  std::vector<Shard> shards_;
+};
+
+}  // namespace
+
+absl::Status CheckJob(const ModelConfig& config, const EngineOptions& options, int num_ranks) {
+  if (options.device == Device::kCuda) {
+    return absl::UnimplementedError("this version has no CUDA back end; use --device cpu");
+  }
+  if (config.head_dim > kMaxHeadDim) {
+    return absl::UnimplementedError(absl::StrCat("the model's head_dim is ", config.head_dim,
+                                                 "; the largest supported is ", kMaxHeadDim));
+  }
+  if (options.max_model_len > config.max_positions) {
+    return InvalidArgument("--max-model-len ", *options.max_model_len,
+                           " is longer than the model's context; use ", config.max_positions,
+                           " or less");
+  }
+  return CutModel(config, num_ranks).status();
+}
+
+absl::StatusOr<JobPlan> PlanJob(const ModelConfig& config, const EngineOptions& options,
+                                std::span<const RankResources> resources) {
+  RETURN_IF_ERROR(CheckJob(config, options, std::ssize(resources)));
+  const Planner planner(config, options, resources);
+  if (options.max_model_len) return planner.Plan(*options.max_model_len);
+
+  const int shortest = std::min(kBlockTokens, config.max_positions);
+  const auto lengths = std::views::iota(shortest, config.max_positions + 1);
+  const auto too_long =
+      std::ranges::partition_point(lengths, [&](int length) { return planner.Plan(length).ok(); });
+  return planner.Plan(too_long == lengths.begin() ? shortest : too_long[-1]);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,64 @@
+// How sequences map to KV pages. The scheduler, the memory plan and the back ends all ask here.
+//
+// A block is kBlockTokens consecutive positions of a sequence. Layers of one kind form groups, all
+// of the same size, and a page holds one block for one group. So all pages are equal and one pool
+// serves every kind of layer, while a sliding group gives up the blocks behind its window.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "kernels/kv_block.h"
+#include "worker/base/types.h"
+#include "worker/checkpoint/model_config.h"
+
+namespace lockstep {
+
+struct StepLimits {
+  int max_model_len;
+  int max_num_seqs;
+  int max_num_tokens;  // In one step.
+};
+
+class KvLayout {
+ public:
+  struct Group {
+    int window;  // Keys that a query sees; max_model_len for full attention.
+    // The group's part of a slot's row of the page table. It is a ring: block b has the entry
+    // first_entry + b % num_entries, and no sequence holds more blocks than that at once.
+    int first_entry;
+    int num_entries;
+
+    // The blocks that queries at `positions` read or write.
+    Range BlocksFor(Range positions) const;
+  };
+
+  struct Layer {
+    int group;
+    int index_in_page;
+  };
+
+  KvLayout(const std::vector<LayerKind>& layers, int window, const StepLimits& limits);
+
+  const std::vector<Group>& groups() const { return groups_; }
+  const Layer& layer(int index) const { return layers_[index]; }
+  int layers_per_page() const { return layers_per_page_; }
+
+  // The most pages that a sequence holds at any time on its way to `num_tokens`.
+  int PagesFor(int num_tokens) const;
+
+  // Every rank keeps a page table, with a row for each slot (a running sequence).
+  int64_t TableSize() const { return int64_t{num_slots_} * entries_per_slot_; }
+  int64_t TableIndex(int slot, const Group& group, int block) const {
+    return int64_t{slot} * entries_per_slot_ + group.first_entry + block % group.num_entries;
+  }
+
+ private:
+  std::vector<Group> groups_;
+  std::vector<Layer> layers_;
+  int layers_per_page_;
+  int num_slots_;
+  int entries_per_slot_ = 0;
+};
+
+}  // namespace lockstep

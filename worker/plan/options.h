@@ -1,0 +1,30 @@
+// What a user can choose about the engine. `run`, `serve` and the worker share these.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+namespace lockstep {
+
+enum class Device : uint8_t { kAuto, kCpu, kCuda };
+
+enum class Precision : uint8_t {
+  kAuto,      // Weights as stored; KV in bf16.
+  kBFloat16,  // Weights and KV in bf16.
+  kFloat32,   // Nothing is rounded. Weights stay as stored, since widening them is exact.
+};
+
+enum class LoadFormat : uint8_t { kSafetensors, kDummy };
+
+struct EngineOptions {
+  Device device = Device::kAuto;
+  Precision precision = Precision::kAuto;
+  LoadFormat load_format = LoadFormat::kSafetensors;
+  std::optional<int> threads;  // Of each CPU rank.
+  std::optional<int> max_model_len;
+  int max_num_seqs = 256;
+  int max_num_batched_tokens = 2048;
+  std::optional<int64_t> kv_cache_memory_bytes;  // Of each rank.
+};
+
+}  // namespace lockstep

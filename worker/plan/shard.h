@@ -1,0 +1,32 @@
+// Which part of a model each rank holds.
+#pragma once
+
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "worker/base/types.h"
+#include "worker/checkpoint/model_config.h"
+
+namespace lockstep {
+
+// No range is empty. Only KV heads can belong to more than one rank.
+struct Shard {
+  Range heads;
+  Range kv_heads;
+  Range ffn;
+  Range vocab;
+
+  // The elements that this shard holds along `axis` of any tensor.
+  Range Slice(const ModelConfig& config, Axis axis) const;
+
+  // The query heads of this shard that read `kv_head`. All three count from the shard's first.
+  Range HeadsOf(const ModelConfig& config, int kv_head) const;
+
+  // Where a matrix is cut by columns the ranks' outputs are summed, so one rank adds the bias.
+  bool HoldsBias(const TensorSpec& tensor) const;
+};
+
+absl::StatusOr<std::vector<Shard>> CutModel(const ModelConfig& config, int num_ranks);
+
+}  // namespace lockstep
