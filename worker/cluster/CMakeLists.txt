@@ -1,0 +1,5 @@
+lockstep_library(cluster SOURCES host.cc launcher_channel.cc world.cc PUBLIC lockstep::plan)
+
+# Apart, so that everything else links and runs without MPI.
+lockstep_library(mpi_world SOURCES mpi_world.cc PUBLIC lockstep::cluster PRIVATE MPI::MPI_C)
+target_compile_definitions(lockstep_mpi_world PRIVATE OMPI_SKIP_MPICXX)

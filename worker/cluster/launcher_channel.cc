@@ -1,0 +1,69 @@
+#include "worker/cluster/launcher_channel.h"
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <csignal>
+#include <utility>
+
+#include <absl/strings/escaping.h>
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_split.h>
+#include <absl/strings/strip.h>
+
+namespace lockstep {
+namespace {
+
+// Followed by a status code, a space and the escaped text.
+constexpr absl::string_view kMarker = "lockstep-report ";
+
+const Pipe* signal_pipe = nullptr;
+
+void OnSignal(int signal) {
+  const int saved_errno = errno;
+  SendOrder(signal_pipe->write_end.get(), signal == SIGTERM ? Order::kDrain : Order::kStop);
+  errno = saved_errno;
+}
+
+}  // namespace
+
+void SendOrder(int fd, Order order) {
+  // If it fails the reader is gone, and there is nothing left to order.
+  std::ignore = WriteAll(fd, {reinterpret_cast<const char*>(&order), 1});
+}
+
+Order ReceiveOrder(int fd) {
+  Order order = Order::kStop;
+  return TEMP_FAILURE_RETRY(read(fd, &order, 1)) == 1 ? order : Order::kStop;
+}
+
+const Pipe& OrdersFromSignals() {
+  if (signal_pipe == nullptr) {
+    signal_pipe = new Pipe;
+    std::signal(SIGINT, OnSignal);
+    std::signal(SIGTERM, OnSignal);
+    if (std::signal(SIGHUP, OnSignal) == SIG_IGN) std::signal(SIGHUP, SIG_IGN);  // Under nohup.
+  }
+  return *signal_pipe;
+}
+
+std::string EncodeReport(const Report& report) {
+  return absl::StrCat(kMarker, static_cast<int>(report.status().code()), " ",
+                      absl::CEscape(report.ok() ? *report : report.status().message()), "\n");
+}
+
+std::optional<Report> DecodeReport(absl::string_view line) {
+  if (!absl::ConsumePrefix(&line, kMarker)) return std::nullopt;
+  const std::pair<absl::string_view, absl::string_view> fields =
+      absl::StrSplit(absl::StripSuffix(line, "\n"), absl::MaxSplits(' ', 1));
+  int code = 0;
+  std::string text;
+  if (!absl::SimpleAtoi(fields.first, &code) || !absl::CUnescape(fields.second, &text)) {
+    return std::nullopt;
+  }
+  if (code == 0) return Report(std::move(text));
+  return Report(absl::Status(static_cast<absl::StatusCode>(code), text));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,41 @@
+// How the launcher and rank 0 talk: over rank 0's stdin and stdout. mpirun and
+// srun carry those to any host, so the channel needs no port and no secret, and the end of stdin
+// tells rank 0 that the launcher is gone. Signals cannot do this job: mpirun kills its ranks two
+// seconds after it gets one.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include <absl/status/statusor.h>
+#include <absl/strings/string_view.h>
+
+#include "worker/base/file.h"
+
+namespace lockstep {
+
+// From the launcher, one byte each.
+enum class Order : char {
+  kDrain = 'd',  // Finish the requests under way, then exit.
+  kStop = 's',   // End them now, then exit.
+};
+
+// Safe in a signal handler.
+void SendOrder(int fd, Order order);
+
+// Blocks. The end of the input is an order to stop.
+Order ReceiveOrder(int fd);
+
+// From now on SIGTERM is an order to drain, and SIGINT and SIGHUP are orders to stop. They arrive
+// on this pipe, which lasts as long as the process.
+const Pipe& OrdersFromSignals();
+
+// From rank 0, a line each: the gRPC address once the job is ready, or why it has failed.
+using Report = absl::StatusOr<std::string>;
+
+std::string EncodeReport(const Report& report);
+
+// Nothing for a line that is not a report; libraries print to stdout too.
+std::optional<Report> DecodeReport(absl::string_view line);
+
+}  // namespace lockstep
