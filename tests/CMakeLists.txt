@@ -1,7 +1,9 @@
 find_package(GTest REQUIRED)
 find_package(rapidcheck REQUIRED)
 
-lockstep_library(test_support SOURCES support/files.cc PUBLIC lockstep::base GTest::gmock)
+lockstep_library(test_support
+  SOURCES support/files.cc support/thread_world.cc
+  PUBLIC lockstep::cluster GTest::gmock)
 target_compile_definitions(lockstep_test_support PRIVATE FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 
 file(GLOB_RECURSE test_lists CONFIGURE_DEPENDS */CMakeLists.txt)

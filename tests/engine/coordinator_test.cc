@@ -1,0 +1,157 @@
+#include "worker/engine/coordinator.h"
+
+#include <cstring>
+#include <random>
+
+#include "tests/engine/test_job.h"
+#include "tests/support/files.h"
+#include "tests/support/status.h"
+#include "worker/checkpoint/safetensors.h"
+
+namespace lockstep {
+namespace {
+
+namespace fs = std::filesystem;
+using enum absl::StatusCode;
+
+// Every number in an answer, to compare bit for bit.
+std::vector<std::pair<TokenId, float>> Numbers(const RequestUpdate& answer) {
+  std::vector<std::pair<TokenId, float>> numbers;
+  for (const auto* tokens : {&answer.prompt, &answer.output}) {
+    for (const ScoredToken& scored : *tokens) {
+      numbers.emplace_back(scored.token, scored.logprob);
+      for (const auto& [token, logprob] : scored.top) numbers.emplace_back(token, logprob);
+    }
+  }
+  return numbers;
+}
+
+// A mix of lengths and of ways to sample. The longest prompts cross a span of attention.
+std::vector<Request> MixedRequests(int count) {
+  std::mt19937 random(7);
+  std::vector<Request> requests(count);
+  for (int i = 0; i < count; ++i) {
+    Request& request = requests[i];
+    request.prompt.resize(1 + random() % (i % 8 == 0 ? 300 : 70));
+    for (TokenId& token : request.prompt) token = static_cast<TokenId>(random() % 256);
+    request.max_tokens = 20 + random() % 50;
+    request.sampling = {.repetition_penalty = i % 3 == 0 ? 1.3F : 1,
+                        .frequency_penalty = i % 5 == 0 ? 0.5F : 0,
+                        .temperature = i % 2 == 0 ? 0 : 1.2F,
+                        .top_k = i % 4 == 1 ? 30 : 0,
+                        .top_p = i % 4 == 3 ? 0.9F : 1,
+                        .seed = random()};
+    if (i % 6 == 0) request.logit_bias = {{i, 2}};
+    request.num_top_logprobs = i % 3;
+    if (i % 4 == 0) request.num_prompt_top_logprobs = 1;
+  }
+  return requests;
+}
+
+struct Outcome {
+  std::vector<RequestUpdate> answers;
+  EngineLoad load;
+  int64_t sequence_bytes;  // The KV of one sequence of the greatest length.
+};
+
+Outcome Serve(const fs::path& folder, const EngineOptions& options, int num_ranks,
+              const std::vector<Request>& requests) {
+  Outcome outcome = {};
+  WithRanks(folder, options, num_ranks, [&](Rank& rank) {
+    Coordinator coordinator(rank);
+    outcome.answers = ServeAll(coordinator, requests);
+    outcome.load = coordinator.load();
+    const JobPlan& job = rank.job();
+    for (const RankPlan& plan : job.ranks) {
+      outcome.sequence_bytes = std::max(
+          outcome.sequence_bytes, job.kv.PagesFor(job.limits.max_model_len) * plan.page_bytes);
+    }
+  });
+  return outcome;
+}
+
+class Invariance : public testing::TestWithParam<std::string> {};
+
+TEST_P(Invariance, AnAnswerIsTheSameAloneAmongOthersAndAfterPreemption) {
+  const fs::path folder = Fixture("models") / GetParam();
+  const std::vector<Request> requests = MixedRequests(32);
+  const auto serve = [&](EngineOptions options) {
+    options.max_model_len = 384;
+    return Serve(folder, options, 2, requests);
+  };
+  const Outcome alone = serve({.threads = 1, .max_num_seqs = 1});
+  const Outcome together = serve({.threads = 3});
+  const Outcome chunked = serve({.threads = 1, .max_num_batched_tokens = 45});
+  const Outcome preempted = serve({.threads = 1,
+                                   .max_num_batched_tokens = 45,
+                                   .kv_cache_memory_bytes = chunked.sequence_bytes * 3 / 2});
+
+  EXPECT_LT(together.load.num_steps, 80);
+  EXPECT_GT(preempted.load.num_preemptions, 0);
+  EXPECT_EQ(preempted.load.num_kv_pages_used, 0);
+  for (size_t i = 0; i < requests.size(); ++i) {
+    ASSERT_EQ(alone.answers[i].output.size(), requests[i].max_tokens);
+    for (const Outcome* other : {&together, &chunked, &preempted}) {
+      ASSERT_EQ(Numbers(other->answers[i]), Numbers(alone.answers[i])) << "request " << i;
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Family, Invariance, testing::ValuesIn(TinyModels()),
+                         [](const auto& test) { return test.param; });
+
+TEST(Coordinator, NonFiniteLogitsFailOnlyTheirOwnRequest) {
+  const TempFolder copy;
+  fs::copy(Fixture("models/llama2"), copy.path());
+  const fs::path path = copy.path() / "model.safetensors";
+  const auto file = SafetensorsFile::Open(path);
+  std::string bytes = *ReadTextFile(path);
+  std::memset(&bytes[file->Find("model.embed_tokens.weight")->file_offset], 0xff, 2);  // Token 0.
+  copy.Write(path, bytes);
+
+  // One at a time, so that the second inherits the pages that the first filled with NaNs.
+  const Request sound = {.prompt = {5, 6}, .max_tokens = 8, .sampling = {.temperature = 0}};
+  const Request poisoned = {.prompt = {5, 0, 6, 7, 8, 9}, .max_tokens = 8};
+  const auto answers = Serve(copy.path(), {.max_num_seqs = 1}, 2, {sound, poisoned, sound}).answers;
+  EXPECT_THAT(answers[1].error, FailsWith(kInternal, "not finite"));
+  EXPECT_THAT(answers[1].output, testing::IsEmpty());
+  EXPECT_EQ(answers[2].finish, FinishReason::kLength);
+  EXPECT_EQ(Numbers(answers[2]), Numbers(answers[0]));
+}
+
+TEST(Coordinator, CancelsAndStopsWithTypedErrors) {
+  WithRanks(Fixture("models/qwen3"), {.max_num_seqs = 2}, 2, [](Rank& rank) {
+    Coordinator coordinator(rank);
+    std::array<absl::Status, 3> endings;
+    const Request request = {.prompt = {1, 2, 3}};
+    ASSERT_OK(coordinator.Submit(request, [&](const RequestUpdate& update) {
+      coordinator.Cancel(update.id);
+      endings[0] = update.error;
+      if (update.finish) coordinator.Stop(absl::ZeroDuration());
+    }));
+    for (const int i : {1, 2}) {
+      ASSERT_OK(coordinator.Submit(
+          request, [&, i](const RequestUpdate& update) { endings[i] = update.error; }));
+    }
+    ASSERT_OK(coordinator.Run());
+    EXPECT_THAT(endings[0], FailsWith(kCancelled, "cancelled"));
+    EXPECT_THAT(endings[1], FailsWith(kUnavailable, "shutting down"));
+    EXPECT_THAT(endings[2], FailsWith(kUnavailable, "shutting down"));
+    EXPECT_EQ(coordinator.load().num_kv_pages_used, 0);
+    EXPECT_THAT(coordinator.Submit(request, {}), FailsWith(kUnavailable, "shutting down"));
+  });
+}
+
+TEST(Coordinator, RefusesBadRequestsAndAFullQueue) {
+  WithRanks(Fixture("models/qwen3"), {}, 1, [](Rank& rank) {
+    Coordinator coordinator(rank);
+    EXPECT_THAT(coordinator.Submit({.prompt = {-1}}, {}), FailsWith(kInvalidArgument, "-1"));
+    for (int i = 0; i < Coordinator::kMaxWaitingRequests; ++i) {
+      ASSERT_OK(coordinator.Submit({.prompt = {1}}, {}));
+    }
+    EXPECT_THAT(coordinator.Submit({.prompt = {1}}, {}), FailsWith(kResourceExhausted, "4096"));
+  });
+}
+
+}  // namespace
+}  // namespace lockstep

@@ -1,0 +1,167 @@
+// Every logit of the tiny models against those that scripts/record_fixtures.py took from
+// transformers in fp32.
+
+#include <cmath>
+#include <cstdlib>
+#include <cstring>
+
+#include <absl/strings/str_replace.h>
+
+#include "kernels/cpu/kernels.h"
+#include "tests/engine/test_job.h"
+#include "tests/support/files.h"
+#include "tests/support/status.h"
+#include "worker/checkpoint/safetensors.h"
+#include "worker/scheduler/kv_pages.h"
+
+namespace lockstep {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Sums in another order differ by fp32 rounding, which grows through the layers to some 5e-5.
+constexpr double kFloat32Tolerance = 2e-4;
+
+struct Difference {
+  double largest = 0;
+  double mean = 0;
+};
+
+std::vector<double> LogSoftmax(std::span<const float> logits) {
+  double total = 0;
+  for (const double logit : logits) total += std::exp(logit);
+  std::vector<double> logprobs;
+  for (const double logit : logits) logprobs.push_back(logit - std::log(total));
+  return logprobs;
+}
+
+// Feeds the tokens as two chunks and then one by one, and scores the whole vocabulary at each.
+std::vector<float> AllLogprobs(Rank& rank, const std::vector<TokenId>& tokens) {
+  const JobPlan& job = rank.job();
+  KvPages pages(job.kv, job.num_pages, 1);
+  std::vector<float> logprobs;
+  StepPlan plan;
+  for (int begin = 0; begin < std::ssize(tokens); begin += plan.num_rows(), ++plan.number) {
+    const int end = begin + (plan.number < 2 ? 37 : 1);
+    plan.Clear();
+    plan.chunks = {{0, {begin, end}}};
+    plan.tokens.assign(tokens.begin() + begin, tokens.begin() + end);
+    EXPECT_TRUE(pages.Cover(plan.chunks[0], plan));
+    for (int row = 0; row < plan.num_rows(); ++row) {
+      for (TokenId id = 0; id < job.config.vocab_size; ++id) plan.readouts.push_back({row, id, 0});
+    }
+    rank.Launch(plan);
+    const auto results = rank.Wait();
+    for (const ReadoutResult& result : *results) {
+      logprobs.push_back(result.finite ? result.chosen.logprob : NAN);
+    }
+  }
+  rank.DismissFollowers();
+  return logprobs;
+}
+
+Difference CompareWithReference(const fs::path& folder, int num_ranks,
+                                Precision precision = Precision::kFloat32) {
+  const auto file = SafetensorsFile::Open(folder / "reference.safetensors");
+  const std::vector<TokenId> tokens = file->ReadAll<TokenId>("token_ids").value();
+  const std::vector<float> logits = file->ReadAll<float>("logits").value();
+  std::vector<float> ours;
+  WithRanks(folder,
+            {.precision = precision,
+             .threads = 1,
+             .max_num_seqs = 1,
+             .max_num_batched_tokens = kLogitsTileRows},
+            num_ranks, [&](Rank& rank) { ours = AllLogprobs(rank, tokens); });
+  EXPECT_EQ(ours.size(), logits.size());
+
+  Difference difference;
+  const size_t vocab_size = logits.size() / tokens.size();
+  for (size_t row = 0; row < logits.size(); row += vocab_size) {
+    const std::vector<double> expected = LogSoftmax(std::span(logits).subspan(row, vocab_size));
+    for (size_t id = 0; id < vocab_size; ++id) {
+      const double error = std::abs(ours[row + id] - expected[id]);
+      difference.largest = std::max(difference.largest, std::isnan(error) ? INFINITY : error);
+      difference.mean += error / static_cast<double>(logits.size());
+    }
+  }
+  return difference;
+}
+
+class Reference : public testing::TestWithParam<std::string> {
+ protected:
+  static fs::path folder() { return Fixture("models") / GetParam(); }
+};
+
+TEST_P(Reference, MatchesOnOneToFourRanksAndOnOneForEachHead) {
+  for (const int num_ranks : {1, 2, 3, 4, ReadModelConfig(folder())->num_heads}) {
+    EXPECT_LE(CompareWithReference(folder(), num_ranks).largest, kFloat32Tolerance) << num_ranks;
+  }
+}
+
+TEST_P(Reference, MatchesOnEveryInstructionSet) {
+  for (const CpuKernels* kernels : SupportedCpuKernels()) {
+    if (kernels->rounds_inputs) continue;  // Those are not for fp32; the next test runs them.
+    setenv("LOCKSTEP_CPU_KERNELS", kernels->name, /*overwrite=*/1);
+    EXPECT_LE(CompareWithReference(folder(), 2).largest, kFloat32Tolerance) << kernels->name;
+  }
+  unsetenv("LOCKSTEP_CPU_KERNELS");
+}
+
+// bf16 rounds by up to 2^-8, which on logits of up to 10 is 0.04.
+TEST_P(Reference, StaysCloseInBFloat16) {
+  for (const Precision precision : {Precision::kAuto, Precision::kBFloat16}) {
+    EXPECT_LE(CompareWithReference(folder(), 2, precision).mean, 0.04);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Family, Reference, testing::ValuesIn(TinyModels()),
+                         [](const auto& test) { return test.param; });
+
+// The tolerance is tight: each of these small faults is far outside it.
+class Fault : public testing::Test {
+ protected:
+  void Copy(const std::string& model) { fs::copy(Fixture("models") / model, copy_.path()); }
+
+  void EditConfig(absl::string_view from, absl::string_view to) {
+    std::string config = *ReadTextFile(copy_.path() / "config.json");
+    ASSERT_GT(absl::StrReplaceAll({{from, to}}, &config), 0) << from;
+    copy_.Write("config.json", config);
+  }
+
+  void ZeroTensor(absl::string_view name) {
+    const fs::path path = copy_.path() / "model.safetensors";
+    ASSERT_OK_AND_ASSIGN(const SafetensorsFile file, SafetensorsFile::Open(path));
+    const StoredTensor* tensor = file.Find(name);
+    ASSERT_NE(tensor, nullptr) << name;
+    std::string bytes = *ReadTextFile(path);
+    std::memset(&bytes[tensor->file_offset], 0, tensor->num_bytes);
+    copy_.Write(path, bytes);
+  }
+
+  double Error() const { return CompareWithReference(copy_.path(), 2).largest; }
+
+  TempFolder copy_;
+};
+
+TEST_F(Fault, WrongRopeBase) {
+  Copy("smollm2");
+  EditConfig("\"rope_theta\": 100000", "\"rope_theta\": 101000");
+  EXPECT_GT(Error(), 20 * kFloat32Tolerance);
+}
+
+TEST_F(Fault, DroppedBias) {
+  Copy("qwen2");
+  ZeroTensor("model.layers.1.self_attn.k_proj.bias");
+  EXPECT_GT(Error(), 20 * kFloat32Tolerance);
+}
+
+TEST_F(Fault, WindowOneKeyTooLong) {
+  Copy("mistral");
+  const int window = ReadModelConfig(copy_.path())->window;
+  EditConfig(absl::StrCat("\"sliding_window\": ", window),
+             absl::StrCat("\"sliding_window\": ", window + 1));
+  EXPECT_GT(Error(), 20 * kFloat32Tolerance);
+}
+
+}  // namespace
+}  // namespace lockstep

@@ -1,0 +1,54 @@
+#include "tests/engine/test_job.h"
+
+#include <algorithm>
+
+#include <glog/logging.h>
+
+#include "tests/support/files.h"
+#include "tests/support/thread_world.h"
+
+namespace lockstep {
+
+std::vector<std::string> TinyModels() {
+  std::vector<std::string> names;
+  for (const auto& folder : std::filesystem::directory_iterator(Fixture("models"))) {
+    names.push_back(folder.path().filename());
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
+void WithRanks(const std::filesystem::path& folder, const EngineOptions& options, int num_ranks,
+               const std::function<void(Rank&)>& lead) {
+  FLAGS_minloglevel = google::GLOG_ERROR;
+  RunRanks(num_ranks, [&](World& world) {
+    const auto rank = Rank::Load(world, folder, options);
+    CHECK_EQ(rank.status(), absl::OkStatus());
+    if (world.rank() == 0) {
+      lead(**rank);
+    } else {
+      CHECK_EQ((*rank)->Follow(), absl::OkStatus());
+    }
+  });
+}
+
+std::vector<RequestUpdate> ServeAll(Coordinator& coordinator,
+                                    const std::vector<Request>& requests) {
+  std::vector<RequestUpdate> answers(requests.size());
+  for (size_t i = 0; i < requests.size(); ++i) {
+    const auto id =
+        coordinator.Submit(requests[i], [&answer = answers[i]](const RequestUpdate& update) {
+          CHECK(!answer.finish) << "an update came after the last";
+          answer.prompt.insert(answer.prompt.end(), update.prompt.begin(), update.prompt.end());
+          answer.output.insert(answer.output.end(), update.output.begin(), update.output.end());
+          answer.finish = update.finish;
+          answer.error = update.error;
+        });
+    CHECK_EQ(id.status(), absl::OkStatus());
+  }
+  coordinator.Stop(absl::InfiniteDuration());
+  CHECK_EQ(coordinator.Run(), absl::OkStatus());
+  return answers;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "worker/engine/coordinator.h"
+#include "worker/engine/rank.h"
+
+namespace lockstep {
+
+// The folders under fixtures/models.
+std::vector<std::string> TinyModels();
+
+// Loads a model on ranks that are threads, and runs `lead` as rank 0 while the others follow.
+void WithRanks(const std::filesystem::path& folder, const EngineOptions& options, int num_ranks,
+               const std::function<void(Rank&)>& lead);
+
+// Submits all the requests, serves them to their end, and returns each one's updates joined. The
+// followers are dismissed by then.
+std::vector<RequestUpdate> ServeAll(Coordinator& coordinator, const std::vector<Request>& requests);
+
+}  // namespace lockstep

@@ -1,0 +1,99 @@
+// The seam between the decoder and a device.
+//
+// Operations are wide so that a back end can fuse what is inside them, collectives included. They
+// act on the rows of the step being launched. One thread makes all calls, and every rank makes the
+// same ones in the same order.
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include <absl/functional/function_ref.h>
+#include <absl/status/statusor.h>
+
+#include "kernels/packed_matrix.h"
+#include "worker/base/types.h"
+#include "worker/plan/step_plan.h"
+#include "worker/plan/workspace.h"
+
+namespace lockstep {
+
+// These point into the back end's memory. A null pointer means that the model has no such part.
+struct Linear {
+  PackedMatrix weight;
+  const float* bias = nullptr;
+};
+
+struct Norm {
+  const float* weight = nullptr;
+};
+
+// What closes a block: residual += post(the sum over ranks), then normed = next(residual).
+struct BlockEnd {
+  Norm post;
+  Norm next;
+};
+
+struct AttentionLayer {
+  int layer;
+  Norm query_norm;
+  Norm key_norm;
+};
+
+// A slice of a checkpoint's matrix.
+struct MatrixSource {
+  DType dtype;
+  int num_rows;
+  int num_columns;
+  // Copies some of the rows to `out`, dense. Several threads may call it at once.
+  absl::FunctionRef<absl::Status(Range rows, std::byte* out)> read;
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // "avx2, 4 threads", for the log.
+  virtual std::string Describe() const = 0;
+
+  // Loading. The memory comes from the plan's weights_bytes, and lasts as long as the back end.
+
+  virtual PackedMatrix AllocateMatrix(int num_rows, int num_columns) = 0;
+  virtual absl::Status LoadRows(const MatrixSource& source, const PackedMatrix& matrix,
+                                int first_row) = 0;
+  virtual const float* LoadVector(std::span<const float> values) = 0;
+
+  // Steps.
+
+  // How many steps may be launched before the first is waited for.
+  virtual int pipeline_depth() const = 0;
+
+  // Starts a step. `forward` issues its operations, the same ones each time, so a back end may
+  // record them once and replay them.
+  virtual void Launch(const StepPlan& plan, absl::FunctionRef<void()> forward) = 0;
+
+  // The oldest launched step's results, one for each readout, valid until the next Launch.
+  virtual absl::StatusOr<std::span<const ReadoutResult>> Wait() = 0;
+
+  // Operations.
+
+  // kResidual = scale * the rows' embeddings, from whichever rank has them; kNormed = next(that).
+  virtual void Embed(const PackedMatrix& table, float scale, Norm next) = 0;
+
+  virtual void MatMul(Buffer in, const Linear& linear, Buffer out) = 0;
+
+  // out = activation(gate(in)) * up(in)
+  virtual void GatedMatMul(Buffer in, const Linear& gate, const Linear& up, Buffer out) = 0;
+
+  // Normalizes and rotates queries and keys, caches keys and values, and attends.
+  virtual void Attend(Buffer qkv, const AttentionLayer& layer, Buffer out) = 0;
+
+  // Multiplies by this rank's columns, sums over the ranks, and updates kResidual and kNormed.
+  virtual void MatMulReduce(Buffer in, const Linear& linear, const BlockEnd& end) = 0;
+
+  // Computes the logits of the plan's readouts, and scores or samples. Every rank ends up with the
+  // results, and with each sample in its table of tokens.
+  virtual void ReadOut(Buffer in, const PackedMatrix& head) = 0;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,221 @@
+#include "worker/backend/cpu/cpu_backend.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include <glog/logging.h>
+
+#include "worker/backend/cpu/exchange.h"
+#include "worker/backend/cpu/kernel_choice.h"
+#include "worker/backend/cpu/matmul.h"
+#include "worker/backend/cpu/output_head.h"
+#include "worker/backend/cpu/paged_attention.h"
+#include "worker/backend/cpu/rows.h"
+#include "worker/backend/cpu/thread_pool.h"
+#include "worker/base/arena.h"
+#include "worker/base/status.h"
+
+namespace lockstep {
+namespace {
+
+// Runs a step to its end inside Launch. Activations are fp32.
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend(const JobPlan& job, int rank, const CpuKernels& kernels,
+             std::unique_ptr<Exchange> exchange, Arena weights, Arena workspace, Arena cache)
+      : job_(job),
+        rank_(job.ranks[rank]),
+        kernels_(kernels),
+        exchange_(std::move(exchange)),
+        weights_(std::move(weights)),
+        workspace_(std::move(workspace)),
+        pool_(rank_.num_threads),
+        matmul_(kernels, pool_, workspace_.Take<float>(rank_.workspace.matmul_input)),
+        attention_(job, rank_, kernels, pool_, workspace_, std::move(cache)),
+        head_(job, rank, kernels, pool_, matmul_, *exchange_, workspace_) {
+    for (int i = 0; i < kNumBuffers; ++i) {
+      buffers_[i] = {workspace_.Take<float>(rank_.workspace.buffers[i]).data(),
+                     rank_.workspace.widths[i]};
+    }
+    CHECK_EQ(workspace_.bytes_left(), 0) << "the plan counts workspace that nothing uses";
+    places_.reserve(job.limits.max_num_tokens);
+  }
+
+  std::string Describe() const override {
+    return absl::StrCat(kernels_.name, ", ", pool_.num_threads(),
+                        pool_.num_threads() == 1 ? " thread" : " threads");
+  }
+
+  PackedMatrix AllocateMatrix(int num_rows, int num_columns) override {
+    const DType dtype = job_.weight_dtype;
+    return {weights_.Take<std::byte>(PackedBytes(dtype, num_rows, num_columns)).data(), dtype,
+            Padded(num_rows), Padded(num_columns)};
+  }
+
+  // A few panels at a time, so that rows are packed while they are still in the cache.
+  absl::Status LoadRows(const MatrixSource& source, const PackedMatrix& matrix,
+                        int first_row) override {
+    constexpr int kStagingBytes = 128 << 10;
+    const int row_bytes = source.num_columns * ElementBytes(source.dtype);
+    const int batch_rows = RoundUp(CeilDiv(kStagingBytes, row_bytes), kPanelRows);
+    struct Loader {
+      std::vector<std::byte> staging;
+      absl::Status status;
+    };
+    std::vector<Loader> loaders(pool_.num_threads());
+    pool_.Run(CeilDiv(source.num_rows, batch_rows), [&](int batch, int thread) {
+      auto& [staging, status] = loaders[thread];
+      const Range rows = {batch * batch_rows, std::min((batch + 1) * batch_rows, source.num_rows)};
+      staging.resize(int64_t{rows.size()} * row_bytes);
+      status.Update(source.read(rows, staging.data()));
+      PackRows(staging.data(), source.dtype, rows.size(), source.num_columns, matrix,
+               first_row + rows.begin);
+    });
+    for (const Loader& loader : loaders) RETURN_IF_ERROR(loader.status);
+    return absl::OkStatus();
+  }
+
+  const float* LoadVector(std::span<const float> values) override {
+    const std::span<float> vector = weights_.Take<float>(Padded(static_cast<int>(values.size())));
+    std::ranges::copy(values, vector.begin());
+    return vector.data();
+  }
+
+  int pipeline_depth() const override { return 1; }
+
+  void Launch(const StepPlan& plan, absl::FunctionRef<void()> forward) override {
+    CHECK_EQ(weights_.bytes_left(), 0) << "the plan counts weights that were not loaded";
+    CHECK_LE(plan.num_rows(), job_.limits.max_num_tokens);
+    places_.clear();
+    for (const auto& [slot, positions] : plan.chunks) {
+      for (int position = positions.begin; position < positions.end; ++position) {
+        const TokenId input = plan.tokens[places_.size()];
+        places_.push_back({slot, position});
+        if (input != kSampled) head_.token(places_.back()) = input;
+      }
+    }
+    attention_.BeginStep(plan, places_);
+    plan_ = &plan;
+    forward();
+    plan_ = nullptr;
+  }
+
+  absl::StatusOr<std::span<const ReadoutResult>> Wait() override { return head_.results(); }
+
+  void Embed(const PackedMatrix& table, float scale, Norm next) override {
+    const Rows partial = Outbox();
+    const Range vocab = rank_.shard.vocab;
+    ForEachRow([&](int row) {
+      std::fill_n(rows(Buffer::kResidual)[row], partial.stride, 0.0F);
+      const std::span<float> embedding(partial[row], partial.stride);
+      if (const TokenId token = head_.token(places_[row]); vocab.contains(token)) {
+        UnpackRow(table, token - vocab.begin, embedding.data());
+        for (float& value : embedding) value *= scale;
+      } else {
+        std::ranges::fill(embedding, 0.0F);
+      }
+    });
+    ReduceAddNorm({.next = next});
+  }
+
+  void MatMul(Buffer in, const Linear& linear, Buffer out) override {
+    Multiply(in, {.weight = linear.weight, .bias = linear.bias}, rows(out));
+  }
+
+  void GatedMatMul(Buffer in, const Linear& gate, const Linear& up, Buffer out) override {
+    Multiply(in,
+             {.weight = up.weight,
+              .bias = up.bias,
+              .gate = gate.weight,
+              .gate_bias = gate.bias,
+              .activation = job_.config.activation},
+             rows(out));
+  }
+
+  void Attend(Buffer qkv, const AttentionLayer& layer, Buffer out) override {
+    attention_.Attend(rows(qkv), layer, rows(out));
+  }
+
+  void MatMulReduce(Buffer in, const Linear& linear, const BlockEnd& end) override {
+    Multiply(in, {.weight = linear.weight, .bias = linear.bias}, Outbox());
+    ReduceAddNorm(end);
+  }
+
+  void ReadOut(Buffer in, const PackedMatrix& head) override {
+    head_.ReadOut(*plan_, places_, rows(in), head);
+  }
+
+ private:
+  int num_rows() const { return static_cast<int>(places_.size()); }
+  Rows rows(Buffer buffer) const { return buffers_[static_cast<int>(buffer)]; }
+
+  // For this rank's share of a sum that is as wide as the residual.
+  Rows Outbox() { return {exchange_->outbox<float>(), rows(Buffer::kResidual).stride}; }
+
+  void ForEachRow(absl::FunctionRef<void(int row)> visit) {
+    pool_.RunRanges(num_rows(), kRowsPerThread, [&](Range range) {
+      for (int row = range.begin; row < range.end; ++row) visit(row);
+    });
+  }
+
+  void Multiply(Buffer in, MatMulTask product, Rows out) {
+    product.num_tokens = num_rows();
+    product.out = out.data;
+    product.out_stride = out.stride;
+    matmul_.Run([&](int row) { return rows(in)[row]; }, product);
+  }
+
+  void ReduceAddNorm(const BlockEnd& end) {
+    const int64_t stride = rows(Buffer::kResidual).stride;
+    const int size = job_.config.hidden_size;
+    const float epsilon = job_.config.norm_epsilon;
+    exchange_->Share(num_rows() * stride * int64_t{sizeof(float)});
+    ForEachRow([&](int row) {
+      float* residual = rows(Buffer::kResidual)[row];
+      float* normed = rows(Buffer::kNormed)[row];  // Scratch until the last line.
+      const float* sum = exchange_->inbox<float>(0) + row * stride;
+      for (int rank = 1; rank < std::ssize(job_.ranks); ++rank) {
+        kernels_.add(sum, exchange_->inbox<float>(rank) + row * stride, size, normed);
+        sum = normed;
+      }
+      if (end.post.weight) {
+        kernels_.rms_norm(sum, end.post.weight, size, epsilon, normed);
+        sum = normed;
+      }
+      kernels_.add(residual, sum, size, residual);
+      kernels_.rms_norm(residual, end.next.weight, size, epsilon, normed);
+    });
+  }
+
+  const JobPlan& job_;
+  const RankPlan& rank_;
+  const CpuKernels& kernels_;
+  std::unique_ptr<Exchange> exchange_;
+  Arena weights_;
+  Arena workspace_;
+  ThreadPool pool_;
+  ParallelMatMul matmul_;
+  PagedAttention attention_;
+  OutputHead head_;
+  std::array<Rows, kNumBuffers> buffers_;
+
+  // The step being launched.
+  const StepPlan* plan_ = nullptr;
+  std::vector<RowPlace> places_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Backend>> CreateCpuBackend(const JobPlan& job, World& world) {
+  const RankPlan& rank = job.ranks[world.rank()];
+  ASSIGN_OR_RETURN(auto exchange, Exchange::Create(world, rank.workspace.exchange_bytes));
+  ASSIGN_OR_RETURN(const CpuKernels* kernels, ChooseCpuKernels(job.precision));
+  ASSIGN_OR_RETURN(Arena weights, Arena::Reserve(rank.weights_bytes));
+  ASSIGN_OR_RETURN(Arena workspace, Arena::Reserve(rank.workspace.private_bytes));
+  ASSIGN_OR_RETURN(Arena cache, Arena::Reserve(job.num_pages * rank.page_bytes));
+  return std::make_unique<CpuBackend>(job, world.rank(), *kernels, std::move(exchange),
+                                      std::move(weights), std::move(workspace), std::move(cache));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,83 @@
+#include "worker/backend/cpu/output_head.h"
+
+#include <algorithm>
+
+#include "worker/backend/cpu/sampler.h"
+
+namespace lockstep {
+
+OutputHead::OutputHead(const JobPlan& job, int rank, const CpuKernels& kernels, ThreadPool& pool,
+                       ParallelMatMul& matmul, Exchange& exchange, Arena& workspace)
+    : job_(job),
+      rank_(rank),
+      sizes_(job.ranks[rank].workspace),
+      kernels_(kernels),
+      pool_(pool),
+      matmul_(matmul),
+      exchange_(exchange),
+      tokens_(workspace.Take<TokenId>(sizes_.token_table)),
+      scratch_(workspace.Take<float>(pool.num_threads() * sizes_.sampler)) {
+  results_.reserve(job.limits.max_num_tokens);
+}
+
+void OutputHead::ReadOut(const StepPlan& plan, std::span<const RowPlace> places, Rows hidden,
+                         const PackedMatrix& weight) {
+  const int num_ranks = static_cast<int>(job_.ranks.size());
+  const int vocab_size = job_.config.vocab_size;
+  results_.clear();
+  for (std::span<const Readout> rest = plan.readouts; !rest.empty();) {
+    const int num_rows = std::min(static_cast<int>(rest.size()), kLogitsTileRows);
+    const std::span<const Readout> tile = rest.first(num_rows);
+    rest = rest.subspan(num_rows);
+    ShareLogits(tile, hidden, weight);
+
+    auto* own_results = exchange_.outbox<ReadoutResult>();
+    pool_.Run(CeilDiv(num_rows - rank_, num_ranks), [&](int turn, int thread) {
+      const int row_in_tile = turn * num_ranks + rank_;
+      const Readout& readout = tile[row_in_tile];
+      const auto [slot, position] = places[readout.row];
+      const std::span<float> scratch = scratch_.subspan(thread * sizes_.sampler, sizes_.sampler);
+      GatherLogits(row_in_tile, scratch);
+      own_results[turn] =
+          ReadLogits(kernels_, readout,
+                     std::span(plan.biases).subspan(readout.biases.begin, readout.biases.size()),
+                     History(slot).first(position + 1), scratch.first(vocab_size),
+                     scratch.subspan(Padded(vocab_size)));
+    });
+    exchange_.Share(CeilDiv(num_rows, num_ranks) * int64_t{sizeof(ReadoutResult)});
+
+    for (int i = 0; i < num_rows; ++i) {
+      results_.push_back(exchange_.inbox<ReadoutResult>(i % num_ranks)[i / num_ranks]);
+      if (tile[i].target != kSampled) continue;
+      const auto [slot, position] = places[tile[i].row];
+      token({slot, position + 1}) = results_.back().chosen.token;
+    }
+  }
+}
+
+std::span<TokenId> OutputHead::History(int slot) const {
+  const int64_t length = job_.limits.max_model_len;
+  return tokens_.subspan(slot * length, length);
+}
+
+void OutputHead::ShareLogits(std::span<const Readout> tile, Rows hidden,
+                             const PackedMatrix& weight) {
+  matmul_.Run([&](int i) { return hidden[tile[i].row]; },
+              {.num_tokens = static_cast<int>(tile.size()),
+               .weight = weight,
+               .out = exchange_.outbox<float>(),
+               .out_stride = sizes_.logits_width});
+  exchange_.Share(std::ssize(tile) * sizes_.logits_width * int64_t{sizeof(float)});
+}
+
+void OutputHead::GatherLogits(int row_in_tile, std::span<float> out) const {
+  for (int rank = 0; rank < std::ssize(job_.ranks); ++rank) {
+    const Range vocab = job_.ranks[rank].shard.vocab;
+    std::copy_n(exchange_.inbox<float>(rank) + int64_t{row_in_tile} * sizes_.logits_width,
+                vocab.size(), &out[vocab.begin]);
+  }
+  const ModelConfig& config = job_.config;
+  if (config.logit_cap != 0) kernels_.soft_cap(config.logit_cap, config.vocab_size, out.data());
+}
+
+}  // namespace lockstep

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "kernels/cpu/kernels.h"
+#include "worker/backend/cpu/exchange.h"
+#include "worker/backend/cpu/matmul.h"
+#include "worker/backend/cpu/rows.h"
+#include "worker/backend/cpu/thread_pool.h"
+#include "worker/base/arena.h"
+#include "worker/plan/job_plan.h"
+#include "worker/plan/step_plan.h"
+
+namespace lockstep {
+
+// From the last hidden states to tokens. Each rank computes its part of the vocabulary for a tile
+// of rows; the rows are then dealt to the ranks, each of which reads its own whole and shares the
+// result. So one rank chooses each token, and ranks on unlike CPUs cannot disagree.
+class OutputHead {
+ public:
+  // Takes its tables from `workspace`. The other references must outlive it.
+  OutputHead(const JobPlan& job, int rank, const CpuKernels& kernels, ThreadPool& pool,
+             ParallelMatMul& matmul, Exchange& exchange, Arena& workspace);
+
+  // The token of a sequence at some position: an input, or a sample that waits to become one.
+  TokenId& token(RowPlace place) { return History(place.slot)[place.position]; }
+
+  void ReadOut(const StepPlan& plan, std::span<const RowPlace> places, Rows hidden,
+               const PackedMatrix& weight);
+
+  std::span<const ReadoutResult> results() const { return results_; }
+
+ private:
+  std::span<TokenId> History(int slot) const;
+  void ShareLogits(std::span<const Readout> tile, Rows hidden, const PackedMatrix& weight);
+  void GatherLogits(int row_in_tile, std::span<float> out) const;
+
+  const JobPlan& job_;
+  const int rank_;
+  const Workspace& sizes_;
+  const CpuKernels& kernels_;
+  ThreadPool& pool_;
+  ParallelMatMul& matmul_;
+  Exchange& exchange_;
+  std::span<TokenId> tokens_;  // [slot][position]
+  std::span<float> scratch_;   // [thread][sizes_.sampler]
+  std::vector<ReadoutResult> results_;
+};
+
+}  // namespace lockstep

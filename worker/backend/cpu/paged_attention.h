@@ -1,0 +1,60 @@
+#pragma once
+
+#include <array>
+#include <span>
+#include <vector>
+
+#include "kernels/cpu/kernels.h"
+#include "worker/backend/backend.h"
+#include "worker/backend/cpu/rows.h"
+#include "worker/backend/cpu/thread_pool.h"
+#include "worker/base/arena.h"
+#include "worker/plan/job_plan.h"
+
+namespace lockstep {
+
+// A rank's KV cache, and attention over it. A page is [layer in the page][KV head][block].
+class PagedAttention {
+ public:
+  // Takes its tables from `workspace`. The other references must outlive it.
+  PagedAttention(const JobPlan& job, const RankPlan& rank, const CpuKernels& kernels,
+                 ThreadPool& pool, Arena& workspace, Arena cache);
+
+  // Does once what all layers of the step share. `places` must last until the step ends.
+  void BeginStep(const StepPlan& plan, std::span<const RowPlace> places);
+
+  // Overwrites the queries and keys in `qkv`.
+  void Attend(Rows qkv, const AttentionLayer& layer, Rows out);
+
+ private:
+  // Some queries of one chunk that share a KV head, counted by token and then by head.
+  struct QueryRun {
+    int first_row;
+    int kv_head;
+    Range queries;
+  };
+
+  void ClearNewBlocks(const Chunk& chunk);
+  void ComputeRotations(int row);
+  void CutIntoRuns(const StepPlan& plan);
+  void RotateAndCache(float* qkv, int row, const AttentionLayer& layer);
+  void AttendRun(const QueryRun& run, Rows qkv, int layer, Rows out) const;
+
+  const KvLayout::Group& GroupOf(int layer) const;
+  int64_t PageOffset(int slot, const KvLayout::Group& group, int block) const;
+  std::byte* InFirstPage(int layer, int kv_head) const;
+
+  const JobPlan& job_;
+  const RankPlan& rank_;
+  const CpuKernels& kernels_;
+  ThreadPool& pool_;
+  Arena cache_;
+  std::byte* pages_;
+  std::span<int32_t> page_table_;
+
+  std::span<const RowPlace> places_;
+  std::array<Rows, 2> rotations_;  // By LayerKind: each row's cosines, then its sines.
+  std::vector<QueryRun> runs_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include <absl/base/thread_annotations.h>
+#include <absl/container/flat_hash_map.h>
+#include <absl/synchronization/mutex.h>
+#include <absl/time/time.h>
+
+#include "worker/engine/engine.h"
+#include "worker/engine/rank.h"
+#include "worker/scheduler/scheduler.h"
+
+namespace lockstep {
+
+// Rank 0's loop. The thread in Run owns the scheduler; all others reach it through a mailbox, which
+// it reads between steps.
+class Coordinator final : public Engine {
+ public:
+  static constexpr int kMaxWaitingRequests = 4096;
+
+  // `rank` must outlive the coordinator.
+  explicit Coordinator(Rank& rank);
+
+  // Serves until Stop, then dismisses the other ranks. By then every request has ended.
+  absl::Status Run();
+
+  // Refuses new requests, and ends with kUnavailable those that have not finished after `grace`.
+  // Any thread may call it, also again with less grace.
+  void Stop(absl::Duration grace);
+
+  absl::StatusOr<RequestId> Submit(Request request, Listener listener) override;
+  void Cancel(RequestId id) override;
+  RequestLimits limits() const override;
+  const std::vector<RankInfo>& ranks() const override { return rank_.all_ranks(); }
+  EngineLoad load() const override;
+
+ private:
+  struct Arrival {
+    RequestId id;
+    Request request;
+    Listener listener;
+  };
+
+  bool ReadMailbox();
+  absl::Status Step();
+  void Abort(RequestId id, const absl::Status& reason);
+  void Deliver();
+  void PublishLoad() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool HasMail() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+
+  Rank& rank_;
+  Scheduler scheduler_;
+  StepPlan plan_;
+  absl::flat_hash_map<RequestId, Listener> listeners_;
+  std::vector<RequestUpdate> updates_;
+
+  mutable absl::Mutex mutex_;
+  RequestId next_id_ ABSL_GUARDED_BY(mutex_) = 1;
+  std::vector<Arrival> arrivals_ ABSL_GUARDED_BY(mutex_);
+  std::vector<RequestId> cancellations_ ABSL_GUARDED_BY(mutex_);
+  std::optional<absl::Time> stop_by_ ABSL_GUARDED_BY(mutex_);
+  EngineLoad load_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace lockstep

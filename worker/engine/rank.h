@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "worker/backend/backend.h"
+#include "worker/cluster/world.h"
+#include "worker/engine/engine.h"
+#include "worker/model/decoder.h"
+#include "worker/plan/job_plan.h"
+
+namespace lockstep {
+
+// One rank's part of a loaded model. Rank 0 launches steps, and the others follow it.
+class Rank {
+ public:
+  // Plans the job and loads this rank's shard. Collective: all succeed, or all get the same error.
+  // `world` must outlive the rank.
+  static absl::StatusOr<std::unique_ptr<Rank>> Load(World& world,
+                                                    const std::filesystem::path& folder,
+                                                    const EngineOptions& options);
+
+  const JobPlan& job() const { return job_; }
+  const std::vector<RankInfo>& all_ranks() const { return all_ranks_; }
+  int pipeline_depth() const { return backend_->pipeline_depth(); }
+
+  // On rank 0: starts a step on every rank; waits for the oldest; lets the followers return.
+  void Launch(const StepPlan& plan);
+  absl::StatusOr<std::span<const ReadoutResult>> Wait() { return backend_->Wait(); }
+  void DismissFollowers();
+
+  // On the others: runs rank 0's steps until it dismisses them.
+  absl::Status Follow();
+
+ private:
+  Rank(World& world, JobPlan job) : world_(world), job_(std::move(job)) {}
+
+  void GatherRankInfo();
+  void LogPlan(const EngineOptions& options);
+
+  World& world_;
+  const JobPlan job_;
+  std::vector<RankInfo> all_ranks_;
+  std::unique_ptr<Backend> backend_;
+  std::optional<Decoder> decoder_;
+  std::vector<std::byte> message_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,1 @@
+lockstep_library(model SOURCES decoder.cc weights.cc PUBLIC lockstep::plan)

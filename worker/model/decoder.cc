@@ -1,0 +1,45 @@
+#include "worker/model/decoder.h"
+
+#include <utility>
+
+namespace lockstep {
+namespace {
+
+// The reference rounds the factor to the model's type, and Gemma 3 was trained with it so.
+float EmbeddingScale(const JobPlan& job) {
+  const float scale = job.config.embedding_scale;
+  const bool in_bf16 = job.weight_dtype == DType::kBFloat16 && job.precision != Precision::kFloat32;
+  return in_bf16 ? BFloat16ToFloat(FloatToBFloat16(scale)) : scale;
+}
+
+}  // namespace
+
+Decoder::Decoder(const JobPlan& job, Weights weights, Backend& backend)
+    : weights_(std::move(weights)), embedding_scale_(EmbeddingScale(job)), backend_(backend) {}
+
+void Decoder::Launch(const StepPlan& plan) {
+  backend_.Launch(plan, [this] { Forward(); });
+}
+
+void Decoder::Forward() {
+  using enum Buffer;
+  const std::vector<LayerWeights>& layers = weights_.layers;
+  const int num_layers = static_cast<int>(layers.size());
+
+  backend_.Embed(weights_.embedding, embedding_scale_, layers[0].attention_norm);
+  for (int i = 0; i < num_layers; ++i) {
+    const LayerWeights& layer = layers[i];
+    const Norm next = i + 1 < num_layers ? layers[i + 1].attention_norm : weights_.final_norm;
+
+    backend_.MatMul(kNormed, layer.qkv, kQkv);
+    backend_.Attend(kQkv, {i, layer.query_norm, layer.key_norm}, kAttended);
+    backend_.MatMulReduce(kAttended, layer.attention_output,
+                          {.post = layer.post_attention_norm, .next = layer.ffn_norm});
+
+    backend_.GatedMatMul(kNormed, layer.gate, layer.up, kFfn);
+    backend_.MatMulReduce(kFfn, layer.down, {.post = layer.post_ffn_norm, .next = next});
+  }
+  backend_.ReadOut(kNormed, weights_.head);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "worker/backend/backend.h"
+#include "worker/model/weights.h"
+#include "worker/plan/job_plan.h"
+#include "worker/plan/step_plan.h"
+
+namespace lockstep {
+
+// The forward pass of every model family, on one rank's shard. Families differ only in their
+// ModelConfig and in which weights they have.
+class Decoder {
+ public:
+  // `backend` holds the weights, and must outlive the decoder.
+  Decoder(const JobPlan& job, Weights weights, Backend& backend);
+
+  // Starts a step; Backend::Wait gives its results.
+  void Launch(const StepPlan& plan);
+
+ private:
+  void Forward();
+
+  Weights weights_;
+  float embedding_scale_;
+  Backend& backend_;
+};
+
+}  // namespace lockstep
