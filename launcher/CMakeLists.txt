@@ -1,0 +1,6 @@
+add_executable(lockstep download.cc main.cc mpirun.cc run.cc serve.cc supervisor.cc)
+target_link_libraries(lockstep
+  PRIVATE CLI11::CLI11 lockstep::client lockstep::cluster lockstep::job_options)
+# CLI11 runs once, and takes long to optimize.
+set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)
+add_dependencies(lockstep lockstep-worker)

@@ -1,0 +1,24 @@
+#include <thread>
+
+#include "launcher/subcommands.h"
+#include "worker/base/status.h"
+
+namespace lockstep {
+
+absl::Status Run(Launch launch, const GenerateOptions& request) {
+  launch.worker_flags.emplace_back("--grpc-port=0");
+  absl::Status answer = absl::UnavailableError("no answer");
+  std::jthread client;
+  const absl::Status job = SuperviseJob(launch, [&](const std::string& address) {
+    client = std::jthread([&, address] {
+      answer = Generate(address, request);
+      if (!absl::IsUnavailable(answer)) StopJob();
+    });
+  });
+  if (client.joinable()) client.join();
+  RETURN_IF_ERROR(job);
+  // The job ended well, so it was told to.
+  return absl::IsUnavailable(answer) ? absl::CancelledError("interrupted") : answer;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include <absl/status/status.h>
+
+#include "worker/flags.h"
+
+namespace lockstep {
+
+struct Launch {
+  JobOptions options;
+  std::vector<std::string> worker_flags;
+};
+
+// Fetches the model, starts the ranks, calls `on_ready` with their gRPC address, and returns when
+// all of them are gone. SIGTERM drains the job; SIGINT and StopJob stop it.
+absl::Status SuperviseJob(const Launch& launch, std::function<void(std::string)> on_ready);
+
+// For any thread, once the job is ready.
+void StopJob();
+
+}  // namespace lockstep

@@ -1,0 +1,44 @@
+import importlib
+import sys
+
+import pytest
+from grpc_tools import protoc
+
+from tests.e2e.harness import LOCKSTEP, ROOT, Server
+
+
+@pytest.fixture(scope="session")
+def pb(tmp_path_factory):
+    """The messages, generated from the published .proto as a user would."""
+    out = tmp_path_factory.mktemp("stubs")
+    proto = ROOT / "proto"
+    arguments = [f"-I{proto}", f"--python_out={out}", f"--grpc_python_out={out}"]
+    assert protoc.main(["protoc", *arguments, f"{proto}/lockstep/v1/generate.proto"]) == 0
+    sys.path.insert(0, str(out))
+    return importlib.import_module("lockstep.v1.generate_pb2")
+
+
+def _launcher(tmp_path_factory):
+    servers = []
+
+    def serve(*arguments, program=(LOCKSTEP, "serve"), env=None, wait=True):
+        stubs = importlib.import_module("lockstep.v1.generate_pb2_grpc")
+        folder = tmp_path_factory.mktemp("server")
+        servers.append(Server([*program, *arguments], folder, stubs, env))
+        return servers[-1].wait_until_ready() if wait else servers[-1]
+
+    yield serve
+    for server in servers:
+        server.stop()
+
+
+@pytest.fixture
+def serve(pb, tmp_path_factory):
+    """serve(MODEL, *flags) starts a Server that lasts for the test."""
+    yield from _launcher(tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def serve_for_module(pb, tmp_path_factory):
+    """The same, for fixtures that last for the module."""
+    yield from _launcher(tmp_path_factory)

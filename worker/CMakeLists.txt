@@ -1,0 +1,12 @@
+# What the launcher shares with the workers.
+lockstep_library(job_options
+  SOURCES fetch_model.cc flags.cc
+  PUBLIC lockstep::hub lockstep::plan
+  PRIVATE CLI11::CLI11)
+set_source_files_properties(flags.cc PROPERTIES
+  COMPILE_DEFINITIONS LOCKSTEP_VERSION="${PROJECT_VERSION}"
+  COMPILE_OPTIONS -O0)  # CLI11 runs once, and takes long to optimize.
+
+add_executable(lockstep-worker leader.cc main.cc)
+target_link_libraries(lockstep-worker
+  PRIVATE lockstep::api lockstep::engine lockstep::job_options lockstep::mpi_world)

@@ -1,0 +1,175 @@
+#include "worker/flags.h"
+
+#include <algorithm>
+#include <iostream>
+#include <map>
+
+#include <CLI/CLI.hpp>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
+
+#include "worker/base/sizes.h"
+
+namespace lockstep {
+namespace {
+
+constexpr char kEngineGroup[] = "Engine";
+constexpr char kServerGroup[] = "Server";
+
+constexpr int kMaxRanks = 1024;
+constexpr int kMaxThreads = 1024;
+constexpr int kMaxSeqs = 1 << 16;
+constexpr int kMaxBatchedTokens = 1 << 20;
+constexpr int kMaxModelLen = 1 << 30;
+
+// A whole number that may carry a unit.
+CLI::Validator Size(int64_t least, int64_t most, const char* example) {
+  const auto convert = [=](std::string& text) -> std::string {
+    const std::optional<int64_t> size = ParseSize(text);
+    if (!size) return absl::StrCat("cannot read '", text, "'; write it like ", example);
+    if (*size < least || *size > most) {
+      return absl::StrCat(text, " is not from ", least, " to ", most);
+    }
+    text = absl::StrCat(*size);
+    return "";
+  };
+  return {convert, ""};
+}
+
+template <typename Enum>
+CLI::Option* AddChoice(CLI::App& command, const std::string& name, Enum& value,
+                       const std::map<std::string, Enum>& choices, const std::string& help) {
+  std::vector<std::string> names;
+  for (const auto& choice : choices) names.push_back(choice.first);
+  const auto set = [&value, choices](const std::string& text) { value = choices.at(text); };
+  return command.add_option_function<std::string>(name, set, help)
+      ->check(CLI::IsMember(names).description(""))
+      ->type_name(absl::StrJoin(names, "|"));
+}
+
+// Puts the flags that `add` defines in `group`. As in most programs, the last value given counts.
+template <typename Add>
+void AddGroup(CLI::App& command, const char* group, Add add) {
+  const size_t first = command.get_options().size();
+  add();
+  const std::vector<CLI::Option*> options = command.get_options();
+  for (size_t i = first; i < options.size(); ++i) options[i]->group(group)->take_last();
+}
+
+// CLI11 cannot declare a long name with one dash, so -np and -tp are spelled out here: wherever
+// they stand, except as the value of the flag before them.
+std::vector<std::string> Arguments(const CLI::App& app, int argc, char** argv) {
+  std::vector<std::string> arguments(argv + 1, argv + argc);
+  const CLI::App* command = &app;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    std::string& word = arguments[i];
+    for (const CLI::App* subcommand : app.get_subcommands({})) {
+      if (command == &app && subcommand->check_name(word)) command = subcommand;
+    }
+    const std::string name = word.substr(0, word.find('='));
+    if (name == "-np" || name == "-tp") word.replace(0, name.size(), "--tensor-parallel-size");
+    const CLI::Option* flag = word.starts_with("--") ? command->get_option_no_throw(word) : nullptr;
+    if (flag != nullptr && flag->get_items_expected_min() > 0) ++i;
+  }
+  std::ranges::reverse(arguments);  // As CLI11 wants them.
+  return arguments;
+}
+
+}  // namespace
+
+void AddModelFlags(CLI::App& command, ModelSource& source) {
+  command.add_option("MODEL", source.model, "A folder, or an id on huggingface.co")->required();
+  command.add_option("--revision", source.revision, "A branch, tag or commit on the hub")
+      ->capture_default_str();
+}
+
+void AddEngineFlags(CLI::App& command, JobOptions& options) {
+  AddModelFlags(command, options.source);
+  EngineOptions& engine = options.engine;
+  AddGroup(command, kEngineGroup, [&] {
+    const auto add_count = [&](const char* name, auto& value, int most, const char* help) {
+      return command.add_option(name, value, help)->type_name("N")->transform(Size(1, most, "8"));
+    };
+    add_count("--tensor-parallel-size,--num-shard", options.num_ranks, kMaxRanks,
+              "Ranks to split the model over; also -np and -tp (default: 1)");
+    AddChoice(command, "--device", engine.device,
+              {{"auto", Device::kAuto}, {"cpu", Device::kCpu}, {"cuda", Device::kCuda}},
+              "Where the ranks compute");
+    add_count("--threads", engine.threads, kMaxThreads,
+              "Threads of each CPU rank (default: its share of the cores)");
+    AddChoice(command, "--dtype", engine.precision,
+              {{"auto", Precision::kAuto},
+               {"bfloat16", Precision::kBFloat16},
+               {"float32", Precision::kFloat32}},
+              "auto keeps weights as stored and KV in bfloat16; float32 rounds nothing");
+    AddChoice(command, "--load-format", engine.load_format,
+              {{"auto", LoadFormat::kSafetensors},
+               {"safetensors", LoadFormat::kSafetensors},
+               {"dummy", LoadFormat::kDummy}},
+              "dummy makes random weights from config.json alone");
+    add_count("--max-model-len", engine.max_model_len, kMaxModelLen,
+              "Tokens of prompt and answer (default: the model's, or the most that fit)");
+    add_count("--max-num-seqs", engine.max_num_seqs, kMaxSeqs, "Requests that run at once")
+        ->capture_default_str();
+    add_count("--max-num-batched-tokens", engine.max_num_batched_tokens, kMaxBatchedTokens,
+              "Tokens in one step; longer prompts are cut into chunks")
+        ->capture_default_str();
+    command
+        .add_option("--kv-cache-memory-bytes", engine.kv_cache_memory_bytes,
+                    "The most KV that a rank holds, such as 512MiB (default: what memory allows)")
+        ->type_name("SIZE")
+        ->transform(Size(1, INT64_MAX, "512MiB or 40GB"));
+  });
+}
+
+void AddServerFlags(CLI::App& command, ServerOptions& options) {
+  AddGroup(command, kServerGroup, [&] {
+    command.add_option("--host", options.host, "The address to listen on")->capture_default_str();
+    command.add_option("--grpc-port", options.grpc_port, "0 takes any free port")
+        ->check(CLI::Range(0, 65535))
+        ->capture_default_str();
+    command.add_option("--endpoint-file", options.endpoint_file,
+                       "Once ready, write the address and the ranks here, as JSON");
+    command.add_option("--served-model-name", options.served_model_name,
+                       "The model's name in answers (default: MODEL)");
+    command
+        .add_option("--shutdown-timeout", options.shutdown_timeout_seconds,
+                    "Seconds that requests get to finish after SIGTERM")
+        ->check(CLI::Range(0, 86400))
+        ->capture_default_str();
+  });
+}
+
+std::vector<std::string> FlagsToForward(const CLI::App& command) {
+  std::vector<std::string> flags;
+  for (const CLI::Option* option : command.get_options()) {
+    const std::string& group = option->get_group();
+    if (option->empty() || (group != kEngineGroup && group != kServerGroup)) continue;
+    // One word, so that mpirun cannot take a value for an argument of its own.
+    const std::string& value = option->results().back();
+    if (!value.empty()) flags.push_back(absl::StrCat("--", option->get_lnames()[0], "=", value));
+  }
+  return flags;
+}
+
+std::optional<int> ParseCommandLine(CLI::App& app, int argc, char** argv) {
+  app.set_version_flag("--version", "lockstep " LOCKSTEP_VERSION);
+  try {
+    app.parse(Arguments(app, argc, argv));
+    return std::nullopt;
+  } catch (const CLI::ParseError& error) {
+    if (error.get_exit_code() == 0) return app.exit(error);
+    std::cerr << app.get_name() << ": " << error.what() << "; see --help\n";
+    return 2;
+  }
+}
+
+std::optional<int> ParseWorkerCommandLine(int argc, char** argv, JobOptions& options) {
+  CLI::App app("One rank of a lockstep server. Start it with mpirun, or alone.", "lockstep-worker");
+  AddEngineFlags(app, options);
+  AddServerFlags(app, options.server);
+  app.add_flag("--supervised", options.supervised)->group("");
+  return ParseCommandLine(app, argc, argv);
+}
+
+}  // namespace lockstep

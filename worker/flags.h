@@ -1,0 +1,44 @@
+// The flags that `lockstep run`, `lockstep serve` and `lockstep-worker` share.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "worker/checkpoint/hub/hub.h"
+#include "worker/plan/options.h"
+
+namespace CLI {
+class App;
+}
+
+namespace lockstep {
+
+struct ServerOptions {
+  std::string served_model_name;  // Empty: MODEL as it was typed.
+  std::string host = "127.0.0.1";
+  int grpc_port = 50051;
+  std::string endpoint_file;
+  int shutdown_timeout_seconds = 30;
+};
+
+struct JobOptions {
+  ModelSource source;
+  std::optional<int> num_ranks;
+  EngineOptions engine;
+  ServerOptions server;
+  bool supervised = false;  // Rank 0's stdin and stdout are a channel to the launcher.
+};
+
+void AddModelFlags(CLI::App& command, ModelSource& source);
+void AddEngineFlags(CLI::App& command, JobOptions& options);  // With the model's.
+void AddServerFlags(CLI::App& command, ServerOptions& options);
+
+// The engine and server flags that `command` was given, spelled for the workers.
+std::vector<std::string> FlagsToForward(const CLI::App& command);
+
+// Each returns an exit code if the program should end now, having printed help or an error.
+std::optional<int> ParseCommandLine(CLI::App& app, int argc, char** argv);
+std::optional<int> ParseWorkerCommandLine(int argc, char** argv, JobOptions& options);
+
+}  // namespace lockstep

@@ -1,0 +1,102 @@
+#include "worker/leader.h"
+
+#include <poll.h>
+#include <unistd.h>
+
+#include <array>
+#include <iostream>
+#include <thread>
+
+#include <absl/strings/match.h>
+#include <glog/logging.h>
+#include <nlohmann/json.hpp>
+
+#include "worker/base/file.h"
+#include "worker/base/json.h"
+#include "worker/base/status.h"
+#include "worker/cluster/host.h"
+#include "worker/cluster/launcher_channel.h"
+
+namespace lockstep {
+namespace {
+
+// An address that a client can dial, even when the server listens on all of its host's.
+std::string DialAddress(const std::string& host, int port) {
+  if (host == "0.0.0.0" || host == "::") return absl::StrCat(HostName(), ":", port);
+  const bool bare_ipv6 = absl::StrContains(host, ':') && !host.starts_with('[');
+  return bare_ipv6 ? absl::StrCat("[", host, "]:", port) : absl::StrCat(host, ":", port);
+}
+
+std::string EndpointJson(const std::string& address, const std::vector<RankInfo>& ranks) {
+  Json endpoint = {{"grpc", address}, {"ranks", Json::array()}};
+  for (const RankInfo& rank : ranks) {
+    endpoint["ranks"].push_back(
+        {{"rank", rank.rank}, {"host", rank.host}, {"pid", rank.pid}, {"device", rank.device}});
+  }
+  return ToJsonLine(endpoint) + "\n";
+}
+
+}  // namespace
+
+absl::Status Leader::Prepare(const std::filesystem::path& folder) {
+  const ServerOptions& server = options_.server;
+  ASSIGN_OR_RETURN(server_, GrpcServer::Listen(server.host, server.grpc_port));
+  if (const std::filesystem::path file = server.endpoint_file; !file.empty()) {
+    // One left by an earlier job would send clients to the wrong place.
+    const bool absent = unlink(file.c_str()) == 0 || errno == ENOENT;
+    if (!absent || access(absolute(file).parent_path().c_str(), W_OK) != 0) {
+      return FileError("write the --endpoint-file", file);
+    }
+  }
+  const std::string& name =
+      server.served_model_name.empty() ? options_.source.model : server.served_model_name;
+  ASSIGN_OR_RETURN(
+      model_, ServedModel::Load(name, folder, options_.engine.load_format != LoadFormat::kDummy));
+  return absl::OkStatus();
+}
+
+absl::Status Leader::Serve(Rank& rank) {
+  Coordinator coordinator(rank);
+  server_->Serve(*model_, coordinator);
+  const int orders_fd = options_.supervised ? STDIN_FILENO : OrdersFromSignals().read_end.get();
+  Pipe done;
+  std::jthread watcher([&] { ObeyOrders(orders_fd, done.read_end.get(), coordinator); });
+
+  absl::Status status = Announce(rank);
+  if (!status.ok()) coordinator.Stop(absl::ZeroDuration());
+  status.Update(coordinator.Run());
+
+  if (!options_.server.endpoint_file.empty()) unlink(options_.server.endpoint_file.c_str());
+  done.write_end = UniqueFd();
+  watcher.join();
+  server_.reset();  // It must not outlive the coordinator.
+  return status;
+}
+
+absl::Status Leader::Announce(const Rank& rank) const {
+  const std::string address = DialAddress(options_.server.host, server_->port());
+  if (const std::string& file = options_.server.endpoint_file; !file.empty()) {
+    RETURN_IF_ERROR(WriteFileAtomically(file, EndpointJson(address, rank.all_ranks()), 0600));
+  }
+  if (options_.supervised) {
+    std::cout << EncodeReport(address) << std::flush;
+  } else {
+    LOG(INFO) << "ready: gRPC on " << address;
+  }
+  return absl::OkStatus();
+}
+
+// Returns after an order to stop, or when `done_fd` reaches its end.
+void Leader::ObeyOrders(int orders_fd, int done_fd, Coordinator& coordinator) const {
+  std::array<pollfd, 2> inputs = {{{orders_fd, POLLIN}, {done_fd, POLLIN}}};
+  for (Order order = Order::kDrain; order != Order::kStop;) {
+    PCHECK(TEMP_FAILURE_RETRY(poll(inputs.data(), inputs.size(), -1)) > 0);
+    if (inputs[1].revents != 0) return;
+    order = ReceiveOrder(orders_fd);
+    server_->Drain();
+    coordinator.Stop(
+        absl::Seconds(order == Order::kStop ? 0 : options_.server.shutdown_timeout_seconds));
+  }
+}
+
+}  // namespace lockstep
