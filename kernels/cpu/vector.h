@@ -93,7 +93,7 @@ struct Simd : Isa {
     if constexpr (kHalf == 0) {
       return vector[0];
     } else {
-      Vec swapped;
+      Vec swapped{};
       LOCKSTEP_UNROLL
       for (int lane = 0; lane < kLanes; ++lane) swapped[lane] = vector[lane ^ kHalf];
       return Fold<kHalf / 2>(combine(vector, swapped), combine);

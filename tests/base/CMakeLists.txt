@@ -1,1 +1,1 @@
-lockstep_test(base SOURCES file_test.cc LIBRARIES lockstep::base)
+lockstep_test(base SOURCES base_test.cc LIBRARIES lockstep::base)

@@ -1,10 +1,10 @@
-#include "worker/base/file.h"
-
 #include <nlohmann/json.hpp>
 
 #include "tests/support/files.h"
 #include "tests/support/status.h"
+#include "worker/base/file.h"
 #include "worker/base/json.h"
+#include "worker/base/sizes.h"
 
 namespace lockstep {
 namespace {
@@ -38,6 +38,20 @@ TEST(Json, ErrorsNameTheLine) {
   const TempFolder folder;
   EXPECT_THAT(ReadJsonObject(folder.Write("a", "{\n,")), FailsWith(kInvalidArgument, "line 2"));
   EXPECT_THAT(ReadJsonObject(folder.Write("a", "[]")), FailsWith(kInvalidArgument, "JSON object"));
+}
+
+TEST(Sizes, TakeUnits) {
+  EXPECT_EQ(ParseSize("512MiB"), 512 << 20);
+  EXPECT_EQ(ParseSize(" 1.5 gib "), 3 << 29);
+  EXPECT_EQ(ParseSize("40GB"), 40'000'000'000);
+  EXPECT_EQ(ParseSize("1k"), 1000);
+  EXPECT_EQ(ParseSize("1K"), 1024);
+  EXPECT_EQ(ParseSize("77"), 77);
+  for (const char* text : {"", "GB", "-1", "1e3", "1.2.3", "4 gigs", "1,5GB", "9999999TiB"}) {
+    EXPECT_EQ(ParseSize(text), std::nullopt) << text;
+  }
+  EXPECT_EQ(FormatBytes(1023), "1023 B");
+  EXPECT_EQ(FormatBytes(3 << 29), "1.5 GiB");
 }
 
 }  // namespace

@@ -1,0 +1,1 @@
+lockstep_test(backend SOURCES concurrency_test.cc sampler_test.cc LIBRARIES lockstep::cpu_backend)

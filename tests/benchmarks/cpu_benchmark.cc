@@ -1,0 +1,146 @@
+// Whole steps of the CPU back end with no server around them, beside the machine's own limits.
+//
+//   cpu_benchmark [Google Benchmark's flags] FOLDER
+//
+// FOLDER needs only a config.json: the weights are random.
+
+#include <algorithm>
+#include <cstring>
+#include <iostream>
+#include <thread>
+
+#include <benchmark/benchmark.h>
+#include <glog/logging.h>
+
+#include "kernels/cpu/kernels.h"
+#include "tests/engine/test_job.h"
+#include "tests/support/thread_world.h"
+#include "worker/backend/cpu/exchange.h"
+#include "worker/backend/cpu/thread_pool.h"
+#include "worker/base/arena.h"
+#include "worker/scheduler/kv_pages.h"
+
+namespace lockstep {
+namespace {
+
+std::filesystem::path model_folder;
+
+// `streams` sequences each add `tokens` to a context of `context`, and sample one.
+void Step(benchmark::State& state) {
+  const auto argument = [&](int index) { return static_cast<int>(state.range(index)); };
+  const int num_streams = argument(2);
+  const int num_tokens = argument(3);
+  const int longest = ReadModelConfig(model_folder)->max_positions - 1;
+  const int end = std::min(argument(4) + num_tokens, longest);
+  const EngineOptions options = {.load_format = LoadFormat::kDummy,
+                                 .threads = argument(1),
+                                 .max_model_len = end + 1,
+                                 .max_num_seqs = num_streams,
+                                 .max_num_batched_tokens = std::max(end, num_streams * num_tokens)};
+  WithRanks(model_folder, options, argument(0), [&](Rank& rank) {
+    KvPages pages(rank.job().kv, rank.job().num_pages, num_streams);
+    StepPlan plan;
+    for (int slot = 0; slot < num_streams; ++slot) {
+      CHECK(pages.Cover({slot, {0, end}}, plan));
+      plan.chunks.push_back({slot, {std::max(end - num_tokens, 0), end}});
+      plan.tokens.resize(plan.tokens.size() + plan.chunks.back().positions.size(), slot);
+      plan.readouts.push_back(
+          {.row = plan.num_rows() - 1, .target = kSampled, .sampling = {.temperature = 0}});
+    }
+    const auto run = [&] {
+      rank.Launch(plan);
+      CHECK(rank.Wait()->front().finite);
+      ++plan.number;
+    };
+    // A token at the start of each block makes the context's pages resident.
+    StepPlan touch = {.pages = std::exchange(plan.pages, {})};
+    for (int slot = 0; slot < num_streams; ++slot, ++touch.number) {
+      for (int position = 0; position < end; position += kBlockTokens) {
+        touch.chunks.push_back({slot, {position, position + 1}});
+        touch.tokens.push_back(0);
+      }
+      rank.Launch(touch);
+      CHECK(rank.Wait().ok());
+      touch.Clear();
+    }
+    plan.number = touch.number;
+    run();
+    for (auto _ : state) run();
+    rank.DismissFollowers();
+
+    int64_t weights_bytes = 0;
+    for (const RankInfo& info : rank.all_ranks()) weights_bytes += info.weights_bytes;
+    state.SetBytesProcessed(state.iterations() * weights_bytes);
+    state.SetItemsProcessed(state.iterations() * plan.num_rows());
+  });
+}
+BENCHMARK(Step)
+    ->ArgNames({"ranks", "threads", "streams", "tokens", "context"})
+    ->Args({1, 2, 1, 1, 64})
+    ->Args({2, 1, 1, 1, 64})
+    ->Args({1, 2, 1, 512, 0})
+    ->Args({2, 1, 1, 512, 0})
+    ->Args({1, 2, 1, 1, 8000})
+    ->Args({1, 2, 8, 1, 256})
+    ->Args({1, 2, 32, 1, 256})
+    ->UseRealTime()
+    ->Unit(benchmark::kMillisecond);
+
+// Two ranks each write 576 floats, meet, and add both.
+void AllReduce(benchmark::State& state) {
+  constexpr int kSize = 576;
+  RunRanks(2, [&](World& world) {
+    const std::unique_ptr<Exchange> exchange = Exchange::Create(world, kSize * 4).value();
+    const CpuKernels& kernels = *SupportedCpuKernels().front();
+    std::array<float, kSize> sum;
+    const auto reduce = [&] {
+      std::fill_n(exchange->outbox<float>(), kSize, 1.0F);
+      exchange->Share(sizeof(sum));
+      kernels.add(exchange->inbox<float>(0), exchange->inbox<float>(1), kSize, sum.data());
+    };
+    if (world.rank() == 0) {
+      for (auto _ : state) reduce();
+    } else {
+      for (auto left = state.max_iterations; left > 0; --left) reduce();
+    }
+    CHECK_EQ(sum.back(), 2);
+  });
+}
+BENCHMARK(AllReduce)->UseRealTime()->Unit(benchmark::kMicrosecond);
+
+// The yardstick for decoding: two threads touch each cache line of a gigabyte, in eight streams.
+void ReadBandwidth(benchmark::State& state) {
+  constexpr int kStreams = 8;
+  constexpr int64_t kStreamBytes =
+      (64 << 20) + 4352;  // Not a power of two, or they share cache sets.
+  Arena arena = Arena::Reserve(2 * kStreams * kStreamBytes).value();
+  const std::span<char> memory = arena.Take<char>(arena.bytes_left());
+  std::memset(memory.data(), 1, memory.size());
+  ThreadPool pool(2);
+  for (auto _ : state) {
+    pool.Run(2, [&](int half, int /*thread*/) {
+      const char* first = &memory[half * kStreams * kStreamBytes];
+      int total = 0;
+      for (int64_t offset = 0; offset < kStreamBytes; offset += 64) {
+        for (int stream = 0; stream < kStreams; ++stream)
+          total += first[stream * kStreamBytes + offset];
+      }
+      benchmark::DoNotOptimize(total);
+    });
+  }
+  state.SetBytesProcessed(state.iterations() * std::ssize(memory));
+}
+BENCHMARK(ReadBandwidth)->UseRealTime()->Unit(benchmark::kMillisecond);
+
+}  // namespace
+}  // namespace lockstep
+
+int main(int argc, char** argv) {
+  benchmark::Initialize(&argc, argv);
+  if (argc != 2) {
+    std::cerr << "usage: cpu_benchmark [--benchmark_filter=REGEX] FOLDER\n";
+    return 2;
+  }
+  lockstep::model_folder = argv[1];
+  benchmark::RunSpecifiedBenchmarks();
+}

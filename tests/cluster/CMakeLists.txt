@@ -1,0 +1,1 @@
+lockstep_test(cluster SOURCES cluster_test.cc LIBRARIES lockstep::cluster)

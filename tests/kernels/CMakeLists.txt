@@ -1,0 +1,2 @@
+lockstep_test(kernels SOURCES emulated_dot.cc kernels_test.cc LIBRARIES lockstep::cpu_backend)
+set_source_files_properties(emulated_dot.cc PROPERTIES COMPILE_OPTIONS -O1)

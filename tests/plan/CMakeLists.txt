@@ -1,0 +1,1 @@
+lockstep_test(plan SOURCES plan_test.cc LIBRARIES lockstep::plan)

@@ -1,0 +1,1 @@
+lockstep_test(scheduler SOURCES request_test.cc scheduler_test.cc LIBRARIES lockstep::scheduler)
