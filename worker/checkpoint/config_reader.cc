@@ -6,14 +6,14 @@
 #include <glog/logging.h>
 #include <nlohmann/json.hpp>
 
+#include "worker/base/quote.h"
 #include "worker/base/status.h"
-#include "worker/checkpoint/quote.h"
 
 namespace lockstep {
 namespace {
 
 std::string Describe(const Json& value) {
-  if (value.is_string()) return QuoteFileText(value.get_ref<const std::string&>());
+  if (value.is_string()) return Quoted(value.get_ref<const std::string&>());
   return value.is_structured() ? absl::StrCat("an ", value.type_name()) : ToJsonLine(value);
 }
 

@@ -8,10 +8,10 @@
 
 #include <absl/strings/str_join.h>
 
+#include "worker/base/quote.h"
 #include "worker/base/status.h"
 #include "worker/checkpoint/config_reader.h"
 #include "worker/checkpoint/family.h"
-#include "worker/checkpoint/quote.h"
 #include "worker/checkpoint/rope.h"
 
 namespace lockstep {
@@ -39,10 +39,9 @@ T Choose(const ConfigReader& config, absl::string_view key, absl::string_view na
     if (spelling == name) return value;
     names.push_back(spelling);
   }
-  config.Reject(key,
-                absl::StrCat(QuoteFileText(name),
-                             " is not supported; these are: ", absl::StrJoin(names, ", ")),
-                kUnsupported);
+  config.Reject(
+      key, absl::StrCat(Quoted(name), " is not supported; these are: ", absl::StrJoin(names, ", ")),
+      kUnsupported);
   return choices.begin()->second;
 }
 
@@ -63,13 +62,13 @@ absl::StatusOr<const Family*> ReadFamily(const ConfigReader& config) {
     absl::StrAppend(out, f.model_type, " (", f.architectures.front(), ")");
   });
   const std::string architecture =
-      architectures.empty() ? "" : absl::StrCat(" (", QuoteFileText(architectures.front()), ")");
+      architectures.empty() ? "" : absl::StrCat(" (", Quoted(architectures.front()), ")");
   if (!model_type) {
     config.Reject("model_type", absl::StrCat("needs a value, one of: ", known));
   } else if (family == nullptr ||
              !(architectures.empty() || std::ranges::any_of(architectures, IsKnownArchitecture))) {
     config.Reject("model_type",
-                  absl::StrCat(QuoteFileText(*model_type), architecture,
+                  absl::StrCat(Quoted(*model_type), architecture,
                                " is not a supported architecture; these are: ", known),
                   kUnsupported);
   }
@@ -82,7 +81,7 @@ void RejectUnsupported(const ConfigReader& config) {
       !quantization.empty()) {
     const std::string method = quantization.String("quant_method").value_or("unnamed");
     config.Reject("quantization_config",
-                  absl::StrCat("asks for ", QuoteFileText(method),
+                  absl::StrCat("asks for ", Quoted(method),
                                ", but quantized checkpoints are not supported yet; use the "
                                "model's bf16, fp16 or fp32 weights"),
                   kUnsupported);

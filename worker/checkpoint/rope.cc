@@ -10,7 +10,7 @@
 
 #include <absl/strings/str_cat.h>
 
-#include "worker/checkpoint/quote.h"
+#include "worker/base/quote.h"
 
 namespace lockstep {
 namespace {
@@ -126,7 +126,7 @@ Scaled Scale(const ConfigReader& scaling, const Unscaled& unscaled) {
   // Dynamic scaling begins only past max_position_embeddings, which therefore is its limit here.
   if (type != "default" && type != "dynamic") {
     scaling.Reject(key,
-                   absl::StrCat(QuoteFileText(type), " is not supported; these RoPE types are: ",
+                   absl::StrCat(Quoted(type), " is not supported; these RoPE types are: ",
                                 "default, dynamic, linear, llama3, yarn"),
                    absl::StatusCode::kUnimplemented);
   }

@@ -16,7 +16,7 @@
 #include <glog/logging.h>
 #include <simdjson.h>
 
-#include "worker/checkpoint/quote.h"
+#include "worker/base/quote.h"
 
 namespace lockstep {
 namespace {
@@ -65,7 +65,7 @@ absl::StatusOr<StoredTensor> ParseEntry(simdjson::dom::element entry, int64_t da
   }
   StoredTensor tensor{.dtype = std::string(dtype), .shape = *shape};
   const std::optional<int> element_bits = ElementBits(tensor.dtype);
-  if (!element_bits) return InvalidArgument("has the unknown dtype ", QuoteFileText(tensor.dtype));
+  if (!element_bits) return InvalidArgument("has the unknown dtype ", Quoted(tensor.dtype));
 
   int64_t bits = *element_bits;
   bool overflow = false;
@@ -91,10 +91,10 @@ absl::StatusOr<SafetensorsFile::Tensors> ParseHeader(const std::string& header) 
     const std::string name(key);
     absl::StatusOr<StoredTensor> tensor = ParseEntry(entry, kLengthBytes + header.size());
     if (!tensor.ok()) {
-      return InvalidArgument("tensor ", QuoteFileText(name), " ", tensor.status().message());
+      return InvalidArgument("tensor ", Quoted(name), " ", tensor.status().message());
     }
     if (!tensors.emplace(name, *std::move(tensor)).second) {
-      return InvalidArgument("tensor ", QuoteFileText(name), " is listed twice");
+      return InvalidArgument("tensor ", Quoted(name), " is listed twice");
     }
   }
   return tensors;
@@ -111,13 +111,13 @@ absl::Status CheckCoverage(const SafetensorsFile::Tensors& tensors, int64_t data
   for (const auto* entry : in_file_order) {
     const auto& [name, tensor] = *entry;
     if (tensor.file_offset != covered) {
-      return InvalidArgument("tensor ", QuoteFileText(name),
+      return InvalidArgument("tensor ", Quoted(name),
                              tensor.file_offset < covered ? " overlaps another" : " follows a gap");
     }
     covered += tensor.num_bytes;
     if (covered > file_bytes) {
-      return InvalidArgument("it is truncated at ", file_bytes, " bytes, and tensor ",
-                             QuoteFileText(name), " ends at ", covered);
+      return InvalidArgument("it is truncated at ", file_bytes, " bytes, and tensor ", Quoted(name),
+                             " ends at ", covered);
     }
   }
   if (covered == file_bytes) return absl::OkStatus();
@@ -211,7 +211,7 @@ absl::StatusOr<std::map<std::string, std::string>> ReadSafetensorsIndex(
     const std::string name(key);
     std::string_view shard;
     if (value.get(shard) != simdjson::SUCCESS) {
-      return InvalidArgument(path.string(), " gives no file name for ", QuoteFileText(name));
+      return InvalidArgument(path.string(), " gives no file name for ", Quoted(name));
     }
     shards[name] = shard;
   }

@@ -6,8 +6,8 @@
 
 #include <absl/strings/ascii.h>
 
+#include "worker/base/quote.h"
 #include "worker/base/status.h"
-#include "worker/checkpoint/quote.h"
 
 namespace lockstep {
 namespace {
@@ -68,14 +68,14 @@ absl::Status WeightFiles::AddShards(const fs::path& index_path) {
   ASSIGN_OR_RETURN(const auto index, ReadSafetensorsIndex(index_path));
   for (const auto& [name, shard] : index) {
     if (!StaysInFolder(shard)) {
-      return InvalidArgument(index_path.string(), " lists ", QuoteFileText(shard),
+      return InvalidArgument(index_path.string(), " lists ", Quoted(shard),
                              ", which is not a file of the model's folder");
     }
     const fs::path path = index_path.parent_path() / shard;
     if (!files_.contains(path)) {
       if (!Exists(path)) {
         return absl::NotFoundError(absl::StrCat(index_path.string(), " lists the shard ",
-                                                QuoteFileText(shard),
+                                                Quoted(shard),
                                                 ", which is missing; download or copy it again"));
       }
       ASSIGN_OR_RETURN(SafetensorsFile opened, SafetensorsFile::Open(path));

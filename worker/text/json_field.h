@@ -11,6 +11,7 @@
 #include <absl/strings/string_view.h>
 #include <simdjson.h>
 
+#include "worker/base/quote.h"
 #include "worker/base/status.h"
 #include "worker/text/vocabulary.h"
 
@@ -76,7 +77,7 @@ class JsonField {
 
   // Records that this string is none of the `supported` ones.
   void NoneOf(absl::string_view supported) const {
-    Unsupported(absl::StrCat(QuoteToken(String()), " (lockstep reads ", supported, ")"));
+    Unsupported(absl::StrCat(Quoted(String()), " (lockstep reads ", supported, ")"));
   }
 
   void Unsupported(absl::string_view what) const {

@@ -10,6 +10,7 @@
 #include <simdjson.h>
 
 #include "worker/base/file.h"
+#include "worker/base/quote.h"
 #include "worker/base/status.h"
 #include "worker/text/json_field.h"
 
@@ -117,7 +118,7 @@ Vocabulary ReadVocabulary(const JsonField& field) {
   for (const auto [spelling, value] : entries) {
     uint64_t id = 0;
     if (value.get(id) || id > Vocabulary::kMaxId) {
-      field.Invalid(QuoteToken(ToAbsl(spelling)), " needs an id from 0 to ", Vocabulary::kMaxId);
+      field.Invalid(Quoted(ToAbsl(spelling)), " needs an id from 0 to ", Vocabulary::kMaxId);
       break;
     }
     if (!field.Check(vocabulary.Add(ToAbsl(spelling), static_cast<TokenId>(id)))) break;
@@ -146,7 +147,7 @@ std::vector<Bpe::Merge> ReadMerges(const JsonField& field, const Vocabulary& voc
   const auto find = [&](std::string_view spelling) {
     const std::optional<TokenId> id = vocabulary.Find(ToAbsl(spelling));
     if (!id) {
-      field.Invalid("merge ", merges.size(), " needs ", QuoteToken(ToAbsl(spelling)),
+      field.Invalid("merge ", merges.size(), " needs ", Quoted(ToAbsl(spelling)),
                     ", which is not in the vocabulary");
     }
     return id.value_or(0);
@@ -181,7 +182,7 @@ void ReadModel(const JsonField& model, TokenizerSpec& spec) {
     spec.bpe_options.unknown = spec.vocabulary.Find(unknown.String());
     // A byte-level vocabulary can do without the one it names.
     if (!spec.bpe_options.unknown && !spec.pre_tokenizer.SpellsBytes()) {
-      unknown.Invalid(QuoteToken(unknown.String()), " is not in the vocabulary");
+      unknown.Invalid(Quoted(unknown.String()), " is not in the vocabulary");
     }
   }
 }

@@ -1,7 +1,6 @@
 #include "worker/text/vocabulary.h"
 
-#include <absl/strings/escaping.h>
-
+#include "worker/base/quote.h"
 #include "worker/base/status.h"
 #include "worker/text/utf8.h"
 
@@ -21,18 +20,13 @@ Vocabulary::Vocabulary(size_t expected_tokens)
 
 absl::Status Vocabulary::Add(absl::string_view spelling, TokenId id) {
   if (const absl::string_view other = spellings()[id]; !other.empty()) {
-    return InvalidArgument(QuoteToken(other), " and ", QuoteToken(spelling), " share id ", id);
+    return InvalidArgument(Quoted(other), " and ", Quoted(spelling), " share id ", id);
   }
   spellings_->Set(id, spelling);
   ++num_tokens_;
   if (spelling.empty()) return absl::OkStatus();  // No text yields it.
-  if (!ids_.insert(id).second) return InvalidArgument(QuoteToken(spelling), " is listed twice");
+  if (!ids_.insert(id).second) return InvalidArgument(Quoted(spelling), " is listed twice");
   return absl::OkStatus();
-}
-
-std::string QuoteToken(absl::string_view token) {
-  const absl::string_view shown = token.substr(0, ValidUtf8Size(token.substr(0, 60)));
-  return absl::StrCat("\"", absl::Utf8SafeCEscape(shown), shown == token ? "\"" : "...\"");
 }
 
 }  // namespace lockstep

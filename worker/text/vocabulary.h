@@ -74,7 +74,4 @@ class Vocabulary {
   int num_tokens_ = 0;
 };
 
-// `token` in quotes, on one line and cut short, for an error message.
-std::string QuoteToken(absl::string_view token);
-
 }  // namespace lockstep

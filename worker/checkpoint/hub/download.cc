@@ -10,6 +10,7 @@
 
 #include <absl/time/clock.h>
 
+#include "worker/base/sizes.h"
 #include "worker/base/status.h"
 #include "worker/checkpoint/hub/partial_blob.h"
 #include "worker/checkpoint/hub/progress.h"

@@ -13,6 +13,7 @@
 #include <absl/strings/numbers.h>
 
 #include "worker/base/file.h"
+#include "worker/base/quote.h"
 #include "worker/base/status.h"
 #include "worker/checkpoint/hub/names.h"
 

@@ -7,6 +7,7 @@
 
 #include <absl/strings/str_join.h>
 
+#include "worker/base/quote.h"
 #include "worker/base/status.h"
 #include "worker/checkpoint/hub/cache.h"
 #include "worker/checkpoint/hub/environment.h"

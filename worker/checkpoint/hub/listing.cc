@@ -6,6 +6,7 @@
 #include <simdjson.h>
 
 #include "worker/base/file.h"
+#include "worker/base/quote.h"
 #include "worker/base/status.h"
 #include "worker/checkpoint/hub/names.h"
 

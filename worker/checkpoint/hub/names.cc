@@ -4,7 +4,6 @@
 #include <vector>
 
 #include <absl/strings/ascii.h>
-#include <absl/strings/escaping.h>
 #include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_split.h>
@@ -41,12 +40,6 @@ bool IsContainedPath(absl::string_view text) {
     if (part.empty() || part == "." || part == "..") return false;
   }
   return std::ranges::none_of(text, [](char c) { return absl::ascii_iscntrl(c) || c == '\\'; });
-}
-
-std::string Quoted(absl::string_view text) {
-  constexpr size_t kMaxBytes = 300;
-  return absl::StrCat("\"", absl::Utf8SafeCEscape(text.substr(0, kMaxBytes)),
-                      text.size() > kMaxBytes ? "...\"" : "\"");
 }
 
 }  // namespace lockstep::hub

@@ -17,7 +17,4 @@ bool IsSha256(absl::string_view text);
 // A printable relative path that stays inside the folder it is joined to.
 bool IsContainedPath(absl::string_view text);
 
-// Text from outside, made fit for a one-line message.
-std::string Quoted(absl::string_view text);
-
 }  // namespace lockstep::hub

@@ -11,6 +11,8 @@
 #include <absl/strings/str_format.h>
 #include <absl/time/clock.h>
 
+#include "worker/base/sizes.h"
+
 namespace lockstep::hub {
 namespace {
 
@@ -105,16 +107,6 @@ void Progress::Show(absl::Time now) {
   } else {
     PrintLine(absl::StrCat(title_, ": ", Figures(now)));
   }
-}
-
-std::string FormatBytes(int64_t bytes) {
-  if (bytes < 1024) return absl::StrCat(bytes, " B");
-  double size = static_cast<double>(bytes) / 1024;
-  for (const char* unit : {"KiB", "MiB", "GiB"}) {
-    if (size < 1024) return absl::StrFormat("%.1f %s", size, unit);
-    size /= 1024;
-  }
-  return absl::StrFormat("%.1f TiB", size);
 }
 
 void PrintLine(absl::string_view line) { Print(absl::StrCat(line, "\n")); }

@@ -45,9 +45,6 @@ class Progress {
   bool noted_waiting_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
-// Such as "861 B" and "256.6 MiB".
-std::string FormatBytes(int64_t bytes);
-
 // Writes a line to stderr in one piece, since ranks share it.
 void PrintLine(absl::string_view line);
 

@@ -9,6 +9,7 @@
 #include <absl/strings/strip.h>
 #include <absl/time/clock.h>
 
+#include "worker/base/quote.h"
 #include "worker/base/status.h"
 #include "worker/checkpoint/hub/names.h"
 

@@ -5,6 +5,7 @@
 
 #include <absl/strings/match.h>
 
+#include "worker/base/quote.h"
 #include "worker/base/status.h"
 #include "worker/checkpoint/hub/names.h"
 
