@@ -14,7 +14,6 @@ function(lockstep_test name)
   target_link_libraries(${name}_test PRIVATE ${arg_LIBRARIES} lockstep::test_support GTest::gmock_main)
   # Test code spends far longer in the optimizer than it runs.
   target_compile_options(${name}_test PRIVATE -O0)
-  set_target_properties(${name}_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
   set_tests_properties(${name} PROPERTIES TIMEOUT 300)
 endfunction()

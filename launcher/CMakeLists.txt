@@ -1,3 +1,5 @@
+add_subdirectory(client)
+
 add_executable(lockstep download.cc main.cc mpirun.cc run.cc serve.cc supervisor.cc)
 target_link_libraries(lockstep
   PRIVATE CLI11::CLI11 lockstep::client lockstep::cluster lockstep::job_options)

@@ -6,6 +6,7 @@
 namespace lockstep {
 
 absl::Status Run(Launch launch, const GenerateOptions& request) {
+  RETURN_IF_ERROR(CheckGenerateOptions(request));
   launch.worker_flags.emplace_back("--grpc-port=0");
   absl::Status answer = absl::UnavailableError("no answer");
   std::jthread client;

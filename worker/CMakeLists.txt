@@ -1,3 +1,9 @@
+# From the bottom up: a folder may include only those before it.
+foreach(folder base checkpoint checkpoint/hub text/jinja text plan cluster scheduler backend model
+               engine api)
+  add_subdirectory(${folder})
+endforeach()
+
 # What the launcher shares with the workers.
 lockstep_library(job_options
   SOURCES fetch_model.cc flags.cc

@@ -1,5 +1,7 @@
 #include "worker/fetch_model.h"
 
+#include <unistd.h>
+
 #include "worker/base/status.h"
 #include "worker/checkpoint/hub/hub.h"
 #include "worker/checkpoint/model_config.h"
@@ -8,11 +10,16 @@
 namespace lockstep {
 
 absl::StatusOr<std::filesystem::path> FetchModel(const JobOptions& options, int num_ranks) {
-  ASSIGN_OR_RETURN(const auto folder, LocateModel(options.source, ModelFiles::kConfig));
+  ASSIGN_OR_RETURN(auto folder, LocateModel(options.source, ModelFiles::kConfig));
   ASSIGN_OR_RETURN(const ModelConfig config, ReadModelConfig(folder));
   RETURN_IF_ERROR(CheckJob(config, options.engine, num_ranks));
-  const bool dummy = options.engine.load_format == LoadFormat::kDummy;
-  return LocateModel(options.source, dummy ? ModelFiles::kAllButWeights : ModelFiles::kAll);
+  ASSIGN_OR_RETURN(folder, LocateModel(options.source, ModelFiles::kAllButWeights));
+  if (options.engine.load_format == LoadFormat::kDummy) return folder;
+  if (access((folder / "tokenizer.json").c_str(), F_OK) != 0) {
+    return absl::NotFoundError(absl::StrCat(
+        options.source.model, " has no tokenizer.json; transformers' save_pretrained writes one"));
+  }
+  return LocateModel(options.source, ModelFiles::kAll);
 }
 
 }  // namespace lockstep

@@ -3,7 +3,6 @@ find_package(benchmark REQUIRED)
 add_executable(cpu_benchmark cpu_benchmark.cc)
 target_link_libraries(cpu_benchmark
   PRIVATE benchmark::benchmark lockstep::cpu_backend lockstep::test_job)
-set_target_properties(cpu_benchmark PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 
 # At toy size, so that it keeps working.
 add_test(NAME cpu_benchmark

@@ -5,4 +5,3 @@ lockstep_test(text
 # Driven by test_tokenizer.py.
 add_executable(tokenizer_tool tokenizer_tool.cc)
 target_link_libraries(tokenizer_tool PRIVATE lockstep::text)
-set_target_properties(tokenizer_tool PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)

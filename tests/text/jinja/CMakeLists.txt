@@ -4,5 +4,3 @@ lockstep_test(jinja SOURCES template_test.cc LIBRARIES lockstep::chat_template l
 add_executable(render_chat_template render_main.cc)
 target_link_libraries(render_chat_template PRIVATE lockstep::chat_template)
 target_compile_options(render_chat_template PRIVATE -O0)
-set_target_properties(render_chat_template PROPERTIES
-  RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)

@@ -1,0 +1,244 @@
+"""Jobs start, run as real processes, and leave nothing behind however they end."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import stat
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+
+from tests.e2e.harness import (
+    LOCKSTEP,
+    MODELS,
+    TIMEOUT,
+    WORKER,
+    descendants,
+    is_alive,
+    lockstep,
+    wait_until,
+)
+
+MODEL = MODELS / "smollm2"
+MPIRUN = ("mpirun", "--allow-run-as-root", "--oversubscribe")
+GREEDY = {"max_tokens": 12, "temperature": 0, "ignore_eos": True}
+
+
+def run_json(model, *flags):
+    request = ("--prompt", "Hello", "--max-tokens", 12, "--temperature", 0, "--ignore-eos")
+    result = lockstep("run", model, "--dtype", "float32", *request, "--json", *flags)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+@pytest.fixture(scope="module")
+def on_one_rank():
+    return run_json(MODEL)
+
+
+@pytest.fixture
+def slow_model(tmp_path):
+    """Has room for a stream that lasts for minutes. It needs --load-format dummy."""
+    folder = shutil.copytree(MODEL, tmp_path / "slow", ignore=shutil.ignore_patterns("*.safet*"))
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 200_000}))
+    return folder
+
+
+def open_stream(server, pb, **sampling):
+    request = pb.GenerateRequest(prompt="Hi", sampling={"ignore_eos": True, **sampling})
+    stream = server.stub.GenerateStream(request, timeout=TIMEOUT)
+    next(stream)
+    return stream
+
+
+def assert_unavailable(stream):
+    with pytest.raises(grpc.RpcError) as error:
+        list(stream)
+    assert error.value.code() == grpc.StatusCode.UNAVAILABLE
+
+
+@pytest.mark.parametrize("flag", ["-np 2", "-tp 3", "--num-shard 4", "--tensor-parallel-size 5"])
+def test_any_number_of_ranks_gives_the_answer_of_one(on_one_rank, flag):
+    answer = run_json(MODEL, *flag.split())
+    assert answer == on_one_rank | {"logprobs": pytest.approx(on_one_rank["logprobs"], abs=2e-4)}
+
+
+@pytest.mark.parametrize("program", [(WORKER,), (*MPIRUN, "-np", 2, WORKER)], ids=["alone", "mpi"])
+def test_workers_serve_without_the_launcher(serve, pb, on_one_rank, program):
+    server = serve(MODEL, "--dtype", "float32", program=program)
+    request = pb.GenerateRequest(messages=[{"role": "user", "content": "Hello"}], sampling=GREEDY)
+    assert server.stub.Generate(request).token_ids == on_one_rank["token_ids"]
+
+
+def test_a_request_is_the_same_alone_among_31_others_and_after_preemption(serve, pb):
+    server = serve(MODEL, "-np", 2, "--max-model-len", 256, "--kv-cache-memory-bytes", "1MiB")
+
+    def generate(seed):
+        sampling = {"max_tokens": 150, "seed": seed, "ignore_eos": True, "logprobs": 0}
+        request = pb.GenerateRequest(prompt="Once upon a time " * (1 + seed % 4), sampling=sampling)
+        return list(server.stub.Generate(request, timeout=TIMEOUT).logprobs)
+
+    alone = [generate(seed) for seed in range(32)]
+    with ThreadPoolExecutor(32) as pool:
+        assert list(pool.map(generate, range(32))) == alone
+    status = server.stub.GetStatus(pb.GetStatusRequest())
+    assert status.num_preemptions > 0
+    assert status.num_kv_pages_used == 0
+
+
+def test_each_rank_has_its_own_device_and_is_listed(serve):
+    server = serve(MODEL, "-np", 2, env={"CUDA_VISIBLE_DEVICES": "GPU-aa,GPU-bb"})
+    assert re.findall(r"rank (\d) .*CUDA_VISIBLE_DEVICES=(\S*)\)", server.log) == [
+        ("0", "GPU-aa"),
+        ("1", "GPU-bb"),
+    ]
+    assert stat.S_IMODE(server.endpoint_file.stat().st_mode) == 0o600
+    assert [rank["rank"] for rank in server.endpoint["ranks"]] == [0, 1]
+    assert {rank["pid"] for rank in server.endpoint["ranks"]} < set(descendants(server.process.pid))
+
+
+@pytest.mark.parametrize(
+    ("victim", "how", "exit_code"),
+    [
+        ("launcher", signal.SIGINT, 0),
+        ("launcher", signal.SIGKILL, -signal.SIGKILL),
+        ("mpirun", signal.SIGKILL, 1),
+        ("rank 0", signal.SIGKILL, 1),
+        ("rank 1", signal.SIGKILL, 1),
+    ],
+)
+def test_nothing_is_left_behind(serve, pb, slow_model, victim, how, exit_code):
+    server = serve(slow_model, "-np", 2, "--load-format", "dummy")
+    stream = open_stream(server, pb)
+    job = descendants(server.process.pid)
+    pids = {f"rank {rank['rank']}": rank["pid"] for rank in server.endpoint["ranks"]}
+    os.kill((pids | {"launcher": server.process.pid, "mpirun": job[0]})[victim], how)
+
+    assert_unavailable(stream)
+    assert server.process.wait(TIMEOUT) == exit_code
+    if exit_code < 0:
+        wait_until(lambda: not any(map(is_alive, job)), "the orphans to exit")
+    else:
+        assert not any(map(is_alive, job))
+        assert not server.endpoint_file.exists()
+    if victim in pids:
+        assert victim in server.log.partition("ready:")[2]
+
+
+def test_ctrl_c_ends_a_job_that_is_frozen(serve):
+    server = serve(MODEL, "-np", 2)
+    job = descendants(server.process.pid)
+    os.kill(server.endpoint["ranks"][1]["pid"], signal.SIGSTOP)
+    server.stop()
+    assert not any(map(is_alive, job))
+
+
+def test_ctrl_c_during_start_up(serve):
+    server = serve(MODEL, "-np", 2, wait=False)
+    job = wait_until(lambda: descendants(server.process.pid), "mpirun")
+    assert server.stop() == 0
+    assert not any(map(is_alive, job))
+
+
+def test_ctrl_c_interrupts_run(slow_model):
+    command = [LOCKSTEP, "run", slow_model, "-np", "2", "--load-format", "dummy", "--ignore-eos"]
+    with subprocess.Popen(
+        [*command, "--prompt", "Hi"], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as process:
+        process.stdout.read(1)
+        job = descendants(process.pid)
+        process.send_signal(signal.SIGINT)
+        assert process.communicate(timeout=TIMEOUT)[1].endswith(b"lockstep: interrupted\n")
+    assert process.returncode == 1
+    assert not any(map(is_alive, job))
+
+
+def test_sigterm_lets_streams_finish_until_the_timeout(serve, pb, slow_model):
+    server = serve(slow_model, "-np", 2, "--load-format", "dummy", "--shutdown-timeout", 3)
+    endless = open_stream(server, pb)
+    short = open_stream(server, pb, max_tokens=300)
+    server.process.terminate()
+    assert list(short)[-1].usage.completion_tokens == 300
+    assert_unavailable(endless)
+    assert server.process.wait(TIMEOUT) == 0
+
+
+def test_odd_paths_and_prompts_stay_text(tmp_path, on_one_rank):
+    folder = shutil.copytree(MODEL, tmp_path / "a b: $(c) 'd'")
+    assert run_json(folder, "-np", 1) == on_one_rank
+    result = lockstep("run", MODEL, "--raw", "--prompt", "-np", "--max-tokens", 0, "--json")
+    assert len(json.loads(result.stdout)["prompt_token_ids"]) <= len("-np") + 1
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def truncate(path):
+    os.truncate(path, path.stat().st_size - 100)
+
+
+DAMAGE = {
+    "falcon": lambda f: edit_config(f, model_type="falcon", architectures=["FalconForCausalLM"]),
+    "is missing": lambda f: edit_config(f, num_hidden_layers=9),
+    "gate_proj": lambda f: edit_config(f, intermediate_size=64),
+    "truncated": lambda f: truncate(f / "model.safetensors"),
+    "tokenizer.json": lambda f: (f / "tokenizer.json").unlink(),
+    "config.json": lambda f: truncate(f / "config.json"),
+}
+
+
+def assert_refused(result, exit_code, text):
+    assert (result.returncode, result.stdout) == (exit_code, ""), result.stderr
+    (line,) = result.stderr.splitlines()
+    assert text in line
+
+
+@pytest.mark.parametrize("text", DAMAGE)
+def test_a_damaged_model_gets_one_line(tmp_path, text):
+    folder = shutil.copytree(MODEL, tmp_path / "model")
+    DAMAGE[text](folder)
+    assert_refused(lockstep("serve", folder, "-np", 2, "--grpc-port", 0), 2, text)
+
+
+@pytest.mark.parametrize(
+    ("flags", "exit_code", "text"),
+    [
+        ("-np 10", 2, "9 attention heads"),
+        ("-np 0", 2, "--tensor-parallel-size"),
+        ("--dtype int3", 2, "float32"),
+        ("--no-such-flag", 2, "--no-such-flag"),
+        ("--max-model-len 1M", 2, "longer than the model's context"),
+        ("--kv-cache-memory-bytes lots", 2, "512MiB"),
+        ("--max-model-len 2k --kv-cache-memory-bytes 64KiB", 3, "2000 tokens"),
+        ("--endpoint-file /no/such/folder/file", 2, "/no/such/folder/file"),
+    ],
+)
+def test_bad_flags_get_one_line(flags, exit_code, text):
+    assert_refused(lockstep("serve", MODEL, "--grpc-port", 0, *flags.split()), exit_code, text)
+
+
+def test_a_port_in_use_gets_one_line():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert_refused(lockstep("serve", MODEL, "-np", 2, "--grpc-port", port), 1, str(port))
+
+
+def test_an_unreachable_hub_gets_one_line(tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        hub = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        result = lockstep("serve", "a/b", env={"HF_ENDPOINT": hub, "HF_HOME": str(tmp_path)})
+    assert_refused(result, 1, hub)
+
+
+def test_a_missing_mpirun_gets_one_line(tmp_path):
+    result = lockstep("serve", MODEL, "--grpc-port", 0, env={"PATH": str(tmp_path)})
+    assert_refused(result, 1, "install Open MPI")
