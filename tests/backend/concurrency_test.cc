@@ -5,7 +5,7 @@
 #include "tests/support/status.h"
 #include "tests/support/thread_world.h"
 #include "worker/backend/cpu/exchange.h"
-#include "worker/backend/cpu/thread_pool.h"
+#include "worker/base/thread_pool.h"
 
 namespace lockstep {
 namespace {

@@ -16,8 +16,8 @@
 #include "tests/engine/test_job.h"
 #include "tests/support/thread_world.h"
 #include "worker/backend/cpu/exchange.h"
-#include "worker/backend/cpu/thread_pool.h"
 #include "worker/base/arena.h"
+#include "worker/base/thread_pool.h"
 #include "worker/scheduler/kv_pages.h"
 
 namespace lockstep {

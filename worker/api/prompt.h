@@ -11,8 +11,8 @@
 
 #include <absl/status/statusor.h>
 
+#include "kernels/types.h"
 #include "worker/api/served_model.h"
-#include "worker/base/types.h"
 #include "worker/scheduler/request.h"
 
 namespace lockstep {

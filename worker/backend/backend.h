@@ -12,7 +12,7 @@
 #include <absl/status/statusor.h>
 
 #include "kernels/packed_matrix.h"
-#include "worker/base/types.h"
+#include "kernels/types.h"
 #include "worker/plan/step_plan.h"
 #include "worker/plan/workspace.h"
 

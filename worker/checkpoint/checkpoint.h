@@ -8,7 +8,6 @@
 #include <absl/status/statusor.h>
 
 #include "kernels/types.h"
-#include "worker/base/types.h"
 #include "worker/checkpoint/model_config.h"
 
 namespace lockstep {

@@ -6,7 +6,7 @@
 
 #include <absl/status/statusor.h>
 
-#include "worker/base/types.h"
+#include "kernels/types.h"
 
 namespace lockstep {
 

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "kernels/kv_block.h"
-#include "worker/base/types.h"
+#include "kernels/types.h"
 #include "worker/checkpoint/model_config.h"
 
 namespace lockstep {

@@ -5,7 +5,7 @@
 
 #include <absl/status/statusor.h>
 
-#include "worker/base/types.h"
+#include "kernels/types.h"
 #include "worker/checkpoint/model_config.h"
 
 namespace lockstep {

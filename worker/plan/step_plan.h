@@ -4,20 +4,15 @@
 // its tokens. Steps run in order, so a later plan may reuse a page or a slot at once.
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
 #include <vector>
 
-#include "worker/base/types.h"
-#include "worker/plan/sampling.h"
+#include "kernels/sampling.h"
+#include "kernels/types.h"
 
 namespace lockstep {
-
-// As an input: the token that an earlier step sampled for this position, which rank 0 may not have
-// seen yet. As a readout's target: sample one.
-inline constexpr TokenId kSampled = -1;
 
 // Consecutive tokens of one sequence. The chunks of a step fill its rows in order.
 struct Chunk {
@@ -28,18 +23,6 @@ struct Chunk {
 struct PageAssignment {
   int64_t table_index;  // From KvLayout::TableIndex.
   int64_t page;
-};
-
-// A row whose logits are wanted, to sample the next token or to score the known one.
-struct Readout {
-  int32_t row;
-  TokenId target;
-  int32_t num_top;
-
-  // For sampling only.
-  int32_t prompt_length = 0;
-  Range biases;  // Within StepPlan::biases.
-  SamplingParams sampling;
 };
 
 struct StepPlan {
@@ -56,12 +39,6 @@ struct StepPlan {
   void Clear();
   void Serialize(std::vector<std::byte>& out) const;
   void Deserialize(std::span<const std::byte> bytes);
-};
-
-struct ReadoutResult {
-  bool finite;  // If not, the logits overflowed and the rest means nothing.
-  TokenLogprob chosen;
-  std::array<TokenLogprob, kMaxTopLogprobs> top;  // The first `num_top`, the likeliest first.
 };
 
 }  // namespace lockstep

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "worker/base/types.h"
+#include "kernels/types.h"
 #include "worker/plan/kv_layout.h"
 #include "worker/plan/step_plan.h"
 #include "worker/scheduler/id_pool.h"

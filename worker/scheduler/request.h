@@ -7,8 +7,8 @@
 
 #include <absl/status/status.h>
 
-#include "worker/base/types.h"
-#include "worker/plan/sampling.h"
+#include "kernels/sampling.h"
+#include "kernels/types.h"
 
 namespace lockstep {
 

@@ -11,7 +11,7 @@
 #include <absl/status/status.h>
 #include <absl/strings/string_view.h>
 
-#include "worker/base/types.h"
+#include "kernels/types.h"
 
 namespace lockstep {
 

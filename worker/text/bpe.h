@@ -11,7 +11,7 @@
 #include <absl/container/flat_hash_map.h>
 #include <absl/strings/string_view.h>
 
-#include "worker/base/types.h"
+#include "kernels/types.h"
 #include "worker/text/vocabulary.h"
 
 namespace lockstep {

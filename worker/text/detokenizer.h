@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "worker/base/types.h"
+#include "kernels/types.h"
 #include "worker/text/stop_strings.h"
 #include "worker/text/tokenizer.h"
 

@@ -5,7 +5,7 @@
 
 #include <absl/strings/string_view.h>
 
-#include "worker/base/types.h"
+#include "kernels/types.h"
 #include "worker/text/normalizer.h"
 #include "worker/text/vocabulary.h"
 

@@ -9,7 +9,7 @@
 #include <absl/status/statusor.h>
 #include <absl/strings/string_view.h>
 
-#include "worker/base/types.h"
+#include "kernels/types.h"
 
 namespace lockstep {
 

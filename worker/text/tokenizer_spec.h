@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "worker/base/types.h"
+#include "kernels/types.h"
 #include "worker/text/added_tokens.h"
 #include "worker/text/bpe.h"
 #include "worker/text/normalizer.h"

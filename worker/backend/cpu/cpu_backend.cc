@@ -12,9 +12,9 @@
 #include "worker/backend/cpu/output_head.h"
 #include "worker/backend/cpu/paged_attention.h"
 #include "worker/backend/cpu/rows.h"
-#include "worker/backend/cpu/thread_pool.h"
 #include "worker/base/arena.h"
 #include "worker/base/status.h"
+#include "worker/base/thread_pool.h"
 
 namespace lockstep {
 namespace {

@@ -5,7 +5,7 @@
 #include <absl/functional/function_ref.h>
 
 #include "kernels/cpu/kernels.h"
-#include "worker/backend/cpu/thread_pool.h"
+#include "worker/base/thread_pool.h"
 
 namespace lockstep {
 

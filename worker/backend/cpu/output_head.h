@@ -7,8 +7,8 @@
 #include "worker/backend/cpu/exchange.h"
 #include "worker/backend/cpu/matmul.h"
 #include "worker/backend/cpu/rows.h"
-#include "worker/backend/cpu/thread_pool.h"
 #include "worker/base/arena.h"
+#include "worker/base/thread_pool.h"
 #include "worker/plan/job_plan.h"
 #include "worker/plan/step_plan.h"
 

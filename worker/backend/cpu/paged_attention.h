@@ -7,8 +7,8 @@
 #include "kernels/cpu/kernels.h"
 #include "worker/backend/backend.h"
 #include "worker/backend/cpu/rows.h"
-#include "worker/backend/cpu/thread_pool.h"
 #include "worker/base/arena.h"
+#include "worker/base/thread_pool.h"
 #include "worker/plan/job_plan.h"
 
 namespace lockstep {

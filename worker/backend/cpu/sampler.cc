@@ -11,9 +11,6 @@
 namespace lockstep {
 namespace {
 
-// Below this, only ties are left to chance, and its inverse may overflow.
-constexpr float kGreedyTemperature = 1e-5F;
-
 // The likeliest first, and among equals the lowest id.
 void FindTop(std::span<const float> logits, float log_total, std::span<TokenLogprob> top) {
   if (top.empty()) return;

@@ -6,7 +6,7 @@
 
 #include <absl/functional/function_ref.h>
 
-#include "worker/base/types.h"
+#include "kernels/types.h"
 
 namespace lockstep {
 

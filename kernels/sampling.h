@@ -1,11 +1,19 @@
 // How a token is chosen, and what is reported about it.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
-#include "worker/base/types.h"
+#include "kernels/types.h"
 
 namespace lockstep {
+
+// As an input: the token that an earlier step sampled for this position, which rank 0 may not have
+// seen yet. As a readout's target: sample one.
+inline constexpr TokenId kSampled = -1;
+
+// Below this, only ties would be left to chance, and its inverse may overflow.
+inline constexpr float kGreedyTemperature = 1e-5F;
 
 inline constexpr int kMaxTopLogprobs = 20;
 inline constexpr int kMaxLogitBiases = 1024;
@@ -31,6 +39,24 @@ struct LogitBias {
 struct TokenLogprob {
   TokenId token;
   float logprob;
+};
+
+// A row whose logits are wanted, to sample the next token or to score the known one.
+struct Readout {
+  int32_t row;
+  TokenId target;
+  int32_t num_top;
+
+  // For sampling only.
+  int32_t prompt_length = 0;
+  Range biases;  // Within the step's list.
+  SamplingParams sampling;
+};
+
+struct ReadoutResult {
+  bool finite;  // If not, the logits overflowed and the rest means nothing.
+  TokenLogprob chosen;
+  std::array<TokenLogprob, kMaxTopLogprobs> top;  // The first `num_top`, the likeliest first.
 };
 
 }  // namespace lockstep

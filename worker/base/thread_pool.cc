@@ -1,4 +1,4 @@
-#include "worker/backend/cpu/thread_pool.h"
+#include "worker/base/thread_pool.h"
 
 #include <algorithm>
 
