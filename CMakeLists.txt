@@ -6,6 +6,7 @@ option(LOCKSTEP_WERROR "Treat warnings as errors" OFF)
 
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
+include(cmake/Cuda.cmake)
 include(cmake/Targets.cmake)
 
 # From the bottom up: a folder may include only those before it.

@@ -1,0 +1,100 @@
+// All that a kernel may ask of the GPU beyond CUDA C++'s built-ins: the launch, shared memory, and
+// each instruction that needs PTX. The tests put a header of their own in this one's place, to run
+// the same kernels on a CPU. Everything here exists on sm_80.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#define LOCKSTEP_DEVICE __device__ __forceinline__
+
+namespace lockstep::cuda {
+
+// A kernel takes one struct. An error is left for cudaGetLastError.
+template <typename Params>
+void Launch(void (*kernel)(Params), dim3 grid, int num_threads, size_t shared_bytes,
+            cudaStream_t stream, Params params) {
+  const auto* function = reinterpret_cast<const void*>(kernel);
+  if (shared_bytes > (48 << 10)) {
+    cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                         static_cast<int>(shared_bytes));
+  }
+  void* arguments[] = {&params};
+  cudaLaunchKernel(function, grid, dim3(num_threads), arguments, shared_bytes, stream);
+}
+
+// The block's shared memory, whose size the launch gave. Kernels declare no other.
+template <typename T>
+LOCKSTEP_DEVICE T& SharedMemory() {
+  extern __shared__ __align__(128) unsigned char shared_memory[];
+  return *reinterpret_cast<T*>(shared_memory);
+}
+
+// Rounds both to nearest even.
+LOCKSTEP_DEVICE uint32_t PackBFloat16(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// 16 bytes that no kernel writes and that are read once: past L1, fetching 256 bytes into L2.
+LOCKSTEP_DEVICE uint4 LoadStreaming(const void* source) {
+  uint4 value;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(source));
+  return value;
+}
+
+// sums[16][8] += a[16][16] * b[16][8], in bf16, by a whole warp. With g = lane / 4, t = lane % 4:
+//   a     rows g, g + 8, g, g + 8, at the pairs of columns from 2t, 2t, 2t + 8, 2t + 8
+//   b     column g, at the pairs of rows from 2t and 2t + 8
+//   sums  row g at columns 2t and 2t + 1, then row g + 8 at the same
+LOCKSTEP_DEVICE void Mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+LOCKSTEP_DEVICE uint32_t SharedAddress(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Four 8 x 8 matrices of 16-bit elements from shared memory, by a whole warp. Lane 8i + r gives the
+// address of row r of matrix i, and out[i] gets the pair from column 2t of row g.
+LOCKSTEP_DEVICE void LoadMatrices(uint32_t (&out)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(SharedAddress(row))
+               : "memory");
+}
+
+// The same, but out[i] gets the pair from row 2t of column g.
+LOCKSTEP_DEVICE void LoadMatricesTransposed(uint32_t (&out)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(SharedAddress(row))
+               : "memory");
+}
+
+// Starts to copy 16 bytes from global to shared memory; if not `valid`, to write zeros instead.
+LOCKSTEP_DEVICE void CopyAsync(void* target, const void* source, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(SharedAddress(target)), "l"(source), "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+// Closes a group of this thread's copies.
+LOCKSTEP_DEVICE void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most this thread's kPending newest groups are unfinished.
+template <int kPending>
+LOCKSTEP_DEVICE void WaitForCopies() {
+  asm volatile("cp.async.wait_group %0;" : : "n"(kPending) : "memory");
+}
+
+}  // namespace lockstep::cuda

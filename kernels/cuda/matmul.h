@@ -1,0 +1,36 @@
+// Our own matmul, for batches so small that reading the weights is all that counts; and what
+// finishes a larger one that cuBLASLt has multiplied.
+#pragma once
+
+#include "kernels/cuda/kernels.h"
+
+namespace lockstep::cuda {
+
+inline constexpr int kMaxSkinnyTokens = 16;
+
+// out = input * weight^T + bias; or, with a gate, activation(input * gate^T + gate_bias) * that.
+struct MatMulParams {
+  DType dtype;
+  Matrix input;
+  int num_tokens;
+  int num_outputs;  // Padded, as is the depth.
+  int depth;
+
+  const void* weight;  // [num_outputs][depth]
+  const float* bias = nullptr;
+  const void* gate = nullptr;
+  const float* gate_bias = nullptr;
+  Activation activation = Activation::kSilu;
+
+  Matrix out;
+  DType out_dtype;  // `dtype`, or fp32.
+};
+
+// At most kMaxSkinnyTokens. Only bf16 has a fast variant.
+void SkinnyMatMul(Variant variant, const MatMulParams& params, Stream stream);
+
+// Applies the biases and the gate in place, given the bare products: the weight's in `params.out`,
+// and the gate's, if any, in `gates`. Both are of `params.dtype`.
+void FinishMatMul(const MatMulParams& params, Matrix gates, Stream stream);
+
+}  // namespace lockstep::cuda

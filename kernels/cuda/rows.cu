@@ -1,0 +1,168 @@
+#include <algorithm>
+
+#include "kernels/cuda/common.h"
+#include "kernels/cuda/rows.h"
+
+namespace lockstep::cuda {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+
+// A thread for each quad of a row, as far as a block goes.
+int ThreadsForRow(int width) { return std::min(RoundUp(width / 4, kWarpSize), kMaxThreads); }
+
+template <typename Visit>
+LOCKSTEP_DEVICE void ForEachQuad(int width, Visit visit) {
+  for (int column = 4 * ThreadIndex(); column < width; column += 4 * NumThreads()) visit(column);
+}
+
+LOCKSTEP_DEVICE float SumOfSquares(Quad q) { return q.x * q.x + q.y * q.y + q.z * q.z + q.w * q.w; }
+
+// An overflow must reach the logits as a NaN, not be divided away into zeros.
+LOCKSTEP_DEVICE float InverseRms(float squares, int size, float epsilon) {
+  return rsqrtf(__fdividef(squares, static_cast<float>(size)) + epsilon) + squares * 0;
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kMaxThreads) EmbedKernel(const EmbedParams p) {
+  const int row = static_cast<int>(blockIdx.x);
+  const RowInput input = p.rows[row];
+  const TokenId token = input.slot < 0 ? -1 : *p.history.At(input.slot, input.position);
+  ForEachQuad(p.out.stride, [&](int column) {
+    Quad values = {};
+    if (p.vocab.contains(token))
+      values = LoadQuad(RowOf<T>(p.table, token - p.vocab.begin) + column);
+    StoreQuad(values * p.scale, RowOf<T>(p.out, row) + column);
+  });
+}
+
+struct NormSums {
+  float post[kWarpSize];
+  float next[kWarpSize];
+};
+
+// A thread reads back only what it wrote itself.
+template <typename T>
+__global__ void __launch_bounds__(kMaxThreads) AddNormKernel(const AddNormParams p) {
+  auto& shared = SharedMemory<NormSums>();
+  const int row = static_cast<int>(blockIdx.x);
+  const int width = p.residual.stride;
+  const T* addend = RowOf<T>(p.addend, row);
+  float* residual = RowOf<float>(p.residual, row);
+
+  float post_scale = 1;
+  if (p.post_norm) {
+    float squares = 0;
+    ForEachQuad(width, [&](int column) { squares += SumOfSquares(LoadQuad(addend + column)); });
+    post_scale = InverseRms(BlockSum(squares, shared.post), p.size, p.epsilon);
+  }
+
+  float squares = 0;
+  ForEachQuad(width, [&](int column) {
+    Quad sum = LoadQuad(addend + column);
+    if (p.post_norm) sum = sum * post_scale * LoadQuad(p.post_norm + column);
+    if (!p.starts_residual) sum = sum + LoadQuad(residual + column);
+    StoreQuad(sum, residual + column);
+    squares += SumOfSquares(sum);
+  });
+
+  const float scale = InverseRms(BlockSum(squares, shared.next), p.size, p.epsilon);
+  ForEachQuad(width, [&](int column) {
+    StoreQuad(LoadQuad(residual + column) * scale * LoadQuad(p.next_norm + column),
+              RowOf<T>(p.normed, row) + column);
+  });
+}
+
+// The angle is an fp32 product, as in the reference. Whole turns are taken off in double precision,
+// because sincosf needs a stack for large arguments.
+LOCKSTEP_DEVICE void SineAndCosine(float angle, float& sine, float& cosine) {
+  constexpr double kTurnsPerRadian = 0.15915494309189535;
+  const double turns = angle * kTurnsPerRadian;
+  sincospif(2 * static_cast<float>(turns - rint(turns)), &sine, &cosine);
+}
+
+// A warp for each query head and each KV head of a row.
+constexpr int kRotateWarps = 4;
+
+template <typename T>
+__global__ void RotateKernel(const RotateParams p) {
+  const int row = static_cast<int>(blockIdx.x);
+  const int head = static_cast<int>(blockIdx.y) * kRotateWarps + WarpIndex();
+  const int kv_head = head - p.heads.num_heads;
+  const RowInput input = p.rows[row];
+  if (input.slot < 0 || kv_head >= p.heads.num_kv_heads) return;
+
+  const int head_dim = p.heads.head_dim;
+  T* qkv = RowOf<T>(p.qkv, row);
+  const bool is_query = kv_head < 0;
+  T* source = is_query ? qkv + head * head_dim : qkv + p.heads.first_key() + kv_head * head_dim;
+  T* target = is_query ? source : KeyOf<T>(p.cache, input.slot, kv_head, input.position);
+
+  const float* norm = is_query ? p.query_norm : p.key_norm;
+  const int half = head_dim / 2;
+  float scale = p.rope_scale;
+  if (norm) {
+    float squares = 0;
+    for (int i = LaneIndex(); i < half; i += kWarpSize) {
+      squares += SumOfSquares({ToFloat(source[i]), ToFloat(source[half + i]), 0, 0});
+    }
+    scale *= InverseRms(WarpSum(squares), head_dim, p.epsilon);
+  }
+
+  for (int i = LaneIndex(); i < half; i += kWarpSize) {
+    const float first = ToFloat(source[i]) * (norm ? scale * norm[i] : scale);
+    const float second = ToFloat(source[half + i]) * (norm ? scale * norm[half + i] : scale);
+    float sine;
+    float cosine;
+    SineAndCosine(static_cast<float>(input.position) * p.frequencies[i], sine, cosine);
+    Store(first * cosine - second * sine, target + i);
+    Store(second * cosine + first * sine, target + half + i);
+  }
+
+  if (is_query) return;
+  const T* value = qkv + p.heads.first_value() + kv_head * head_dim;
+  for (int i = LaneIndex(); i < head_dim; i += kWarpSize) {
+    target[kBlockTokens * p.cache.row_width + i] = value[i];
+  }
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kMaxThreads) GatherKernel(const GatherParams p) {
+  const int index = static_cast<int>(blockIdx.x);
+  const T* source = RowOf<T>(p.in, p.readouts[index].row);
+  ForEachQuad(p.in.stride, [&](int column) {
+    StoreQuad(LoadQuad(source + column), RowOf<T>(p.out, index) + column);
+  });
+}
+
+}  // namespace
+
+void Embed(const EmbedParams& params, Stream stream) {
+  VisitElement(params.dtype, [&]<typename T>(T) {
+    Launch(EmbedKernel<T>, params.num_rows, ThreadsForRow(params.out.stride), 0, stream, params);
+  });
+}
+
+void AddNorm(const AddNormParams& params, Stream stream) {
+  VisitElement(params.dtype, [&]<typename T>(T) {
+    Launch(AddNormKernel<T>, params.num_rows, ThreadsForRow(params.residual.stride),
+           sizeof(NormSums), stream, params);
+  });
+}
+
+void RotateAndCache(const RotateParams& params, Stream stream) {
+  const int num_warps = params.heads.num_heads + params.heads.num_kv_heads;
+  VisitElement(params.dtype, [&]<typename T>(T) {
+    Launch(RotateKernel<T>, dim3(params.num_rows, CeilDiv(num_warps, kRotateWarps)),
+           kRotateWarps * kWarpSize, 0, stream, params);
+  });
+}
+
+void GatherRows(const GatherParams& params, Stream stream) {
+  VisitElement(params.dtype, [&]<typename T>(T) {
+    Launch(GatherKernel<T>, params.num_readouts, ThreadsForRow(params.in.stride), 0, stream,
+           params);
+  });
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,65 @@
+// Kernels that work on each row of the step by itself. They are plain, so they have no twins.
+#pragma once
+
+#include "kernels/cuda/kernels.h"
+#include "kernels/sampling.h"
+
+namespace lockstep::cuda {
+
+// out = scale * the row's embedding, or zeros if the token is in another rank's part.
+struct EmbedParams {
+  DType dtype;
+  const RowInput* rows;
+  int num_rows;
+  TokenTable history;
+  Matrix table;
+  Range vocab;
+  float scale;
+  Matrix out;  // With the table's stride.
+};
+void Embed(const EmbedParams& params, Stream stream);
+
+// residual += post_norm(addend), then normed = next_norm(residual). All have one stride, and the
+// padding of each is zero.
+struct AddNormParams {
+  DType dtype;
+  int num_rows;
+  int size;
+  float epsilon;
+  Matrix addend;
+  const float* post_norm;  // Optional.
+  Matrix residual;         // fp32
+  bool starts_residual;    // Takes it as zero.
+  const float* next_norm;
+  Matrix normed;
+};
+void AddNorm(const AddNormParams& params, Stream stream);
+
+// Normalizes and rotates each query and key; leaves the queries in place, and puts the keys and the
+// values in the cache.
+struct RotateParams {
+  DType dtype;
+  const RowInput* rows;
+  int num_rows;
+  Matrix qkv;
+  Heads heads;
+  const float* query_norm;  // Both or neither.
+  const float* key_norm;
+  float epsilon;
+  const float* frequencies;  // [head_dim / 2]
+  float rope_scale;
+  KvCache cache;
+};
+void RotateAndCache(const RotateParams& params, Stream stream);
+
+// out[i] = in[readouts[i].row]
+struct GatherParams {
+  DType dtype;
+  const Readout* readouts;
+  int num_readouts;
+  Matrix in;
+  Matrix out;
+};
+void GatherRows(const GatherParams& params, Stream stream);
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,6 @@
+# It names no NVIDIA library, so that the tests can link the same objects to stand-ins.
+lockstep_library(cuda_probes
+  SOURCES
+    probe_matmul.cc
+
+  PUBLIC lockstep::base lockstep::cuda_headers)

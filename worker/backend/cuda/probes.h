@@ -1,0 +1,19 @@
+// Each probe runs one variant of a kernel on a small fixed problem that reaches all its branches,
+// and returns the outputs. Start-up compares the fast variant's with the plain one's.
+#pragma once
+
+#include <vector>
+
+#include "kernels/cuda/kernels.h"
+
+namespace lockstep::cuda {
+
+// Outputs are of the order of 1, and rounded to bf16 at worst.
+std::vector<float> ProbeMatMul(Variant variant);
+std::vector<float> ProbePrefill(Variant variant, int head_dim);
+std::vector<float> ProbeDecode(Variant variant, int head_dim);
+
+// Logprobs, and token ids as floats.
+std::vector<float> ProbeSampler(Variant variant);
+
+}  // namespace lockstep::cuda
