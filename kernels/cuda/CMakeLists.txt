@@ -3,6 +3,7 @@ lockstep_library(cuda_kernels
     matmul.cu
 
     rows.cu
+    sampler.cu
 
     step.cu
   PUBLIC lockstep::cuda_headers)

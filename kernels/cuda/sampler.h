@@ -15,20 +15,21 @@ struct SamplerParams {
   const LogitBias* biases;
   TokenTable history;  // Only read.
 
-  // The ranks' shards as they were gathered: [rank][readout][shard_width]. May be overwritten.
-  float* logits;
+  // The ranks' shards as they were gathered: [rank][readout][shard_width].
+  const float* logits;
   const Range* vocab_of_rank;
   int num_ranks;
   int shard_width;  // A multiple of kPadding.
   int vocab_size;
   float logit_cap;
 
-  void* scratch;  // SamplerScratchBytes of memory that is zero before the first launch.
+  void* scratch;  // SamplerScratchBytes of memory, aligned to 16 bytes, that may hold anything.
   ReadoutResult* results;
 };
 
+// For each readout, two rows of floats and what is noted about their parts.
 constexpr int64_t SamplerScratchBytes(int max_readouts, int vocab_size) {
-  return int64_t{max_readouts} * Padded(vocab_size) * 4;
+  return int64_t{max_readouts} * RoundUp(vocab_size, 128) * 9;
 }
 
 // The same inputs always give the same bits. If a row is not finite, its result has token 0.

@@ -3,4 +3,5 @@ lockstep_library(cuda_probes
   SOURCES
     probe_matmul.cc
 
+    probe_sampler.cc
   PUBLIC lockstep::base lockstep::cuda_headers)
