@@ -7,7 +7,7 @@
 
 namespace lockstep::cuda {
 
-// Consecutive rows of one sequence.
+// Consecutive rows that hold consecutive positions of one sequence.
 struct QueryTile {
   int32_t first_row;
   int32_t num_rows;
@@ -21,8 +21,8 @@ struct AttentionParams {
   const RowInput* rows;
   Heads heads;
   KvCache cache;
-  float scale;
-  int window;  // Keys seen, the query's own included. At least 1.
+  float scale;  // Positive.
+  int window;   // Keys seen, the query's own included. At least 1.
 
   const QueryTile* tiles;
   int num_tiles;
@@ -36,13 +36,17 @@ constexpr bool HasFastAttention(DType dtype, int head_dim) {
   return dtype == DType::kBFloat16 && (head_dim == 64 || head_dim == 128 || head_dim == 256);
 }
 
+// A launch that splits sequences has at most this many blocks.
+inline constexpr int kMaxSplitBlocks = 512;
+
 // Holds the partial results of split sequences, for any batch and any number of multiprocessors.
+// Launches that share it must not overlap.
 constexpr int64_t DecodeScratchBytes(int head_dim) {
-  constexpr int64_t kMaxBlocks = 1024;
-  return kMaxBlocks * (16 * (head_dim + 2) + 1) * 4;
+  return int64_t{kMaxSplitBlocks} * (16 * (head_dim + 10) + 1) * 4;
 }
 
-// Tiles of up to kMaxTileRows rows.
+// Tiles of up to kMaxTileRows rows. A value that is not finite may also spoil rows of its tile that
+// do not see it.
 void AttendPrefill(Variant variant, const AttentionParams& params, Stream stream);
 
 // Tiles of one row, which may be padding.
