@@ -11,3 +11,6 @@ foreach(folder kernels base checkpoint checkpoint/hub text text/jinja plan clust
                engine api benchmarks)
   add_subdirectory(${folder})
 endforeach()
+if(LOCKSTEP_HAS_CUDA)
+  add_subdirectory(cuda)
+endif()

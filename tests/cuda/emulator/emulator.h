@@ -1,6 +1,14 @@
 // What the stand-ins for cuBLASLt and NCCL need from the one for the CUDA runtime.
 //
-// Each host thread has an emulated GPU of its own, as each rank's process has a real one.
+// Each host thread has an emulated GPU of its own, as each rank's process has a real one. Its
+// first call reads the machine from the environment:
+//   LOCKSTEP_EMULATED_GPUS         how many there are (8); CUDA_VISIBLE_DEVICES picks by index
+//   LOCKSTEP_EMULATED_ARCH         the compute capability (86, whose limits are the tightest)
+//   LOCKSTEP_EMULATED_SMS          multiprocessors (4)
+//   LOCKSTEP_EMULATED_MEMORY       bytes in all (4 GiB)
+//   LOCKSTEP_EMULATED_FREE_MEMORY  bytes that other processes have left (all)
+//   LOCKSTEP_EMULATED_DRIVER       such as 12040, or 0 for none (the toolkit's version)
+//   LOCKSTEP_EMULATED_FAULT        "mma" makes the tensor cores give wrong sums (none)
 #pragma once
 
 #include <cuda_runtime_api.h>

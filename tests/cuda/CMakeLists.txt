@@ -1,0 +1,29 @@
+# lockstep_emulate(TARGET [SANITIZED]) makes a library's sources, which are kernels, compile as C++
+# for the emulator. A program that links a sanitized one runs under ASan.
+function(lockstep_emulate target)
+  cmake_parse_arguments(PARSE_ARGV 1 arg SANITIZED "" "")
+  get_target_property(sources ${target} SOURCES)
+  set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)
+  target_include_directories(${target} BEFORE PRIVATE
+    ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/emulator/include)
+  target_compile_options(${target} PRIVATE
+    -O2 -fno-strict-aliasing -fno-math-errno -Wno-unknown-pragmas -Wno-sign-compare)
+  target_link_libraries(${target} PUBLIC lockstep::emulator)
+  if(arg_SANITIZED)
+    target_compile_options(${target} PRIVATE
+      -O1 -g1 -fsanitize=address,alignment -fno-sanitize-recover=all)
+    target_link_options(${target} PUBLIC -fsanitize=address,alignment)
+  endif()
+endfunction()
+
+add_subdirectory(emulator)
+
+# The product's own kernels.
+get_target_property(kernel_sources lockstep_cuda_kernels SOURCES)
+list(TRANSFORM kernel_sources PREPEND ${PROJECT_SOURCE_DIR}/kernels/cuda/)
+lockstep_library(emulated_kernels SOURCES ${kernel_sources})
+lockstep_emulate(lockstep_emulated_kernels)
+lockstep_library(sanitized_kernels SOURCES ${kernel_sources})
+lockstep_emulate(lockstep_sanitized_kernels SANITIZED)
+
+add_subdirectory(kernels)

@@ -1,0 +1,94 @@
+// The state behind the runtime's calls.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <vector>
+
+#include "tests/cuda/emulator/machine.h"
+#include "tests/cuda/emulator/memory.h"
+#include "tests/cuda/emulator/multiprocessor.h"
+
+namespace lockstep::emulator {
+
+using Work = std::function<bool()>;
+using Graph = std::vector<Work>;
+
+struct Stream {
+  bool is_blocking = true;
+  bool is_destroyed = false;
+
+  std::deque<Work> queue;
+  int64_t num_done = 0;
+  int64_t num_queued_at_last_query = 0;
+
+  cudaStreamCaptureStatus capture_status = cudaStreamCaptureStatusNone;
+  Graph captured;
+
+  int64_t num_queued() const { return num_done + std::ssize(queue); }
+  bool is_capturing() const { return capture_status != cudaStreamCaptureStatusNone; }
+};
+
+// The moment when a stream has done its first `num_works`.
+struct Mark {
+  Stream* stream;
+  int64_t num_works;
+
+  static Mark EndOf(Stream& stream) { return {&stream, stream.num_queued()}; }
+  bool is_reached() const { return stream->num_done >= num_works; }
+};
+
+// One host thread's GPU. Work runs as late as CUDA allows: only what the host waits for or asks
+// about, and what that depends on.
+class Gpu {
+ public:
+  static Gpu& OfThisThread();
+
+  // Keeps an error for cudaGetLastError, and returns it.
+  cudaError_t Record(cudaError_t error);
+
+  // Faults unless the handle is a live stream of this GPU.
+  Stream& Find(cudaStream_t handle);
+
+  cudaError_t Enqueue(Stream& stream, Work work);
+  cudaError_t EnqueueWait(Stream& stream, Mark mark);
+
+  // Runs work until the mark is reached or the work waits for another rank.
+  bool Poll(Mark mark);
+  void Wait(Mark mark);
+  void WaitForAll();
+
+  // For a call that a graph cannot hold: an error, if there is a capture, which it invalidates.
+  cudaError_t ForbidCapture();
+
+  const Machine machine = Machine::FromEnvironment();
+  int ordinal = 0;
+  cudaError_t last_error = cudaSuccess;
+  Heap device_memory;  // Accessible only while work runs.
+  Heap pinned_memory;
+  Multiprocessor multiprocessor;
+  std::deque<Stream> streams = std::deque<Stream>(1);  // The null stream first.
+};
+
+// The frame of a runtime call that needs a device: `body` takes the GPU and returns an error.
+template <typename Body>
+cudaError_t Call(Body body) {
+  Gpu& gpu = Gpu::OfThisThread();
+  const cudaError_t error = gpu.machine.InitializationError();
+  return gpu.Record(error != cudaSuccess ? error : body(gpu));
+}
+
+// The same for one that is "potentially unsafe" during capture, in the words of
+// cudaThreadExchangeStreamCaptureMode. The relaxed mode gets no exemption here.
+template <typename Body>
+cudaError_t CallOutsideCapture(Body body) {
+  return Call([&](Gpu& gpu) {
+    const cudaError_t error = gpu.ForbidCapture();
+    return error != cudaSuccess ? error : body(gpu);
+  });
+}
+
+}  // namespace lockstep::emulator

@@ -1,0 +1,79 @@
+#include "tests/cuda/emulator/machine.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_split.h>
+
+#include "tests/cuda/emulator/emulator.h"
+
+namespace lockstep::emulator {
+namespace {
+
+template <typename T>
+T Setting(const char* name, T fallback) {
+  const char* text = std::getenv(name);
+  if (text == nullptr) return fallback;
+  T value;
+  if (!absl::SimpleAtoi(text, &value)) Fault(absl::StrCat(name, " is not a number: ", text));
+  return value;
+}
+
+// The list ends at its first invalid entry (the Programming Guide, "CUDA Environment Variables").
+std::vector<int> VisibleGpus(int num_gpus) {
+  std::vector<int> visible;
+  const char* list = std::getenv("CUDA_VISIBLE_DEVICES");
+  if (list == nullptr) {
+    for (int gpu = 0; gpu < num_gpus; ++gpu) visible.push_back(gpu);
+    return visible;
+  }
+  for (const absl::string_view entry : absl::StrSplit(list, ',')) {
+    int gpu;
+    if (!absl::SimpleAtoi(entry, &gpu) || gpu < 0 || gpu >= num_gpus) break;
+    visible.push_back(gpu);
+  }
+  return visible;
+}
+
+bool HasFaultyMma() {
+  const absl::string_view fault = absl::NullSafeStringView(std::getenv("LOCKSTEP_EMULATED_FAULT"));
+  return fault == "mma";
+}
+
+}  // namespace
+
+void Fault(const std::string& message) {
+  std::fprintf(stderr, "Emulated GPU: %s\n", message.c_str());
+  std::abort();
+}
+
+Machine Machine::FromEnvironment() {
+  const size_t total_bytes = Setting("LOCKSTEP_EMULATED_MEMORY", size_t{4} << 30);
+  return {
+      .visible_gpus = VisibleGpus(Setting("LOCKSTEP_EMULATED_GPUS", 8)),
+      .arch = Setting("LOCKSTEP_EMULATED_ARCH", 86),
+      .num_multiprocessors = Setting("LOCKSTEP_EMULATED_SMS", 4),
+      .total_bytes = total_bytes,
+      .free_bytes = std::min(total_bytes, Setting("LOCKSTEP_EMULATED_FREE_MEMORY", total_bytes)),
+      .driver_version = Setting("LOCKSTEP_EMULATED_DRIVER", CUDART_VERSION),
+      .has_faulty_mma = HasFaultyMma(),
+  };
+}
+
+// Any driver of the runtime's major version will do ("CUDA Compatibility", on minor versions).
+cudaError_t Machine::InitializationError() const {
+  if (driver_version / 1000 < CUDART_VERSION / 1000) return cudaErrorInsufficientDriver;
+  return visible_gpus.empty() ? cudaErrorNoDevice : cudaSuccess;
+}
+
+// The largest carve-out in cuda_occupancy.h, less the KiB that the driver keeps for each block.
+size_t Machine::MaxSharedBytes() const {
+  const size_t carve_out_kib = arch == 80 ? 164 : arch == 90 ? 228 : 100;
+  return (carve_out_kib - 1) << 10;
+}
+
+}  // namespace lockstep::emulator

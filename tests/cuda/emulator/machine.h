@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <vector>
+
+namespace lockstep::emulator {
+
+// The emulated host, as the variables in emulator.h describe it.
+struct Machine {
+  static Machine FromEnvironment();
+
+  // What every call that needs a device returns, if not success.
+  cudaError_t InitializationError() const;
+
+  size_t MaxSharedBytes() const;
+
+  std::vector<int> visible_gpus;  // Their places among all the host's.
+  int arch;
+  int num_multiprocessors;
+  size_t total_bytes;
+  size_t free_bytes;
+  int driver_version;
+  bool has_faulty_mma;
+};
+
+}  // namespace lockstep::emulator

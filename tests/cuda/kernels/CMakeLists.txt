@@ -1,0 +1,14 @@
+# The same objects test the kernels on the emulator and, outside CTest, on a GPU.
+add_library(cuda_kernel_tests OBJECT
+  probes_test.cc
+
+)
+target_compile_options(cuda_kernel_tests PRIVATE -O0)
+target_link_libraries(cuda_kernel_tests
+  PUBLIC lockstep::cuda_probes lockstep::cpu_backend lockstep::test_support)
+
+lockstep_test(cuda_kernels LIBRARIES cuda_kernel_tests lockstep::cuda_probes lockstep::sanitized_kernels)
+
+add_executable(cuda_kernels_gpu_test)
+target_link_libraries(cuda_kernels_gpu_test PRIVATE
+  cuda_kernel_tests lockstep::cuda_probes lockstep::cuda_kernels CUDA::cudart_static GTest::gmock_main)
