@@ -11,3 +11,12 @@ lockstep_library(emulator
   PUBLIC lockstep::cuda_headers
   PRIVATE lockstep::fragments absl::strings Boost::context)
 target_compile_options(lockstep_emulator PRIVATE -O2)
+
+# In place of cuBLASLt and NCCL.
+lockstep_library(emulated_libraries
+  SOURCES cublaslt.cc cublaslt_gemm.cc nccl.cc nccl_fabric.cc
+  PUBLIC lockstep::emulator
+  PRIVATE absl::strings Threads::Threads)
+lockstep_test(emulated_libraries
+  SOURCES cublaslt_test.cc nccl_test.cc
+  LIBRARIES lockstep::emulated_libraries)
