@@ -2,6 +2,7 @@
 add_library(cuda_kernel_tests OBJECT
   probes_test.cc
 
+  sampler_test.cc
 )
 target_compile_options(cuda_kernel_tests PRIVATE -O0)
 target_link_libraries(cuda_kernel_tests

@@ -34,7 +34,8 @@ std::vector<Readout> Readouts() {
   };
   return {
       {.row = 0, .target = 2201, .num_top = 4, .biases = {}, .sampling = {}},
-      sample({.repetition_penalty = 1.5F, .frequency_penalty = 0.5F, .temperature = 0}, {0, 2}),
+      // The runner-up wins, but only with both of its biases and the favourite's penalties.
+      sample({.repetition_penalty = 1.2F, .frequency_penalty = 0.5F, .temperature = 0}, {0, 2}),
       sample({.temperature = 0.7F, .seed = 1}),
       sample({.top_k = 20, .top_p = 0.5F, .seed = 2}),
       sample({.top_p = 0.25F, .seed = 3}),
@@ -63,8 +64,8 @@ std::vector<float> ProbeSampler(Variant variant) {
   const DeviceArray logits(shards);
   const DeviceArray vocab_of_rank(std::vector<Range>{kShards[0], kShards[1]});
   const DeviceArray rows(std::vector<RowInput>{{.slot = 0, .position = 2}});
-  const DeviceArray history(std::vector<TokenId>{kFavourite, kRunnerUp, kRunnerUp});
-  const DeviceArray biases(std::vector<LogitBias>{{kRunnerUp, 1}, {kRunnerUp, 1}});
+  const DeviceArray history(std::vector<TokenId>{kRunnerUp, kFavourite, kFavourite});
+  const DeviceArray biases(std::vector<LogitBias>{{kRunnerUp, 0.2F}, {kRunnerUp, 0.2F}});
   const DeviceArray scratch(std::vector<char>(SamplerScratchBytes(num_readouts, kVocabSize)));
   const DeviceArray results(std::vector<ReadoutResult>(cases.size()));
   ReadLogits(variant,
