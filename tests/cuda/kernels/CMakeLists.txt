@@ -1,5 +1,6 @@
 # The same objects test the kernels on the emulator and, outside CTest, on a GPU.
 add_library(cuda_kernel_tests OBJECT
+  attention_test.cc
   probes_test.cc
 
   sampler_test.cc
@@ -8,7 +9,9 @@ target_compile_options(cuda_kernel_tests PRIVATE -O0)
 target_link_libraries(cuda_kernel_tests
   PUBLIC lockstep::cuda_probes lockstep::cpu_backend lockstep::test_support)
 
-lockstep_test(cuda_kernels LIBRARIES cuda_kernel_tests lockstep::cuda_probes lockstep::sanitized_kernels)
+lockstep_test(cuda_kernels
+  SOURCES bank_conflicts_test.cc
+  LIBRARIES cuda_kernel_tests lockstep::cuda_probes lockstep::sanitized_kernels)
 
 add_executable(cuda_kernels_gpu_test)
 target_link_libraries(cuda_kernels_gpu_test PRIVATE

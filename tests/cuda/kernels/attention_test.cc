@@ -1,0 +1,415 @@
+#include "kernels/cuda/attention.h"
+
+#include <algorithm>
+#include <climits>
+#include <cmath>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include <gtest/gtest.h>
+
+#include "worker/backend/cuda/device_array.h"
+#include "worker/backend/cuda/probes.h"
+
+namespace lockstep::cuda {
+namespace {
+
+constexpr int kNoWindow = INT_MAX;
+constexpr float kUntouched = 77;
+constexpr int kWildPage = 1 << 30;
+constexpr Range kPaddingRow = {-1, 0};
+
+enum class Phase : uint8_t { kPrefill, kDecode };
+
+Heads MakeHeads(int head_dim, int num_heads = 1, int group_size = 1, int first_in_group = 0) {
+  return {num_heads, CeilDiv(first_in_group + num_heads, group_size), head_dim, group_size,
+          first_in_group};
+}
+
+// Floats, kept on the device in either type.
+class Elements {
+ public:
+  Elements(DType dtype, const std::vector<float>& values)
+      : is_wide_(dtype == DType::kFloat32),
+        wide_(is_wide_ ? values : std::vector<float>()),
+        narrow_(is_wide_ ? std::vector<uint16_t>() : Narrow(values)) {}
+
+  void* data() const { return is_wide_ ? static_cast<void*>(wide_.data()) : narrow_.data(); }
+
+  std::vector<float> Read() const {
+    if (is_wide_) return wide_.Read();
+    std::vector<float> values;
+    for (const uint16_t bits : narrow_.Read()) values.push_back(BFloat16ToFloat(bits));
+    return values;
+  }
+
+ private:
+  static std::vector<uint16_t> Narrow(const std::vector<float>& values) {
+    std::vector<uint16_t> narrow(values.size());
+    std::transform(values.begin(), values.end(), narrow.begin(), FloatToBFloat16);
+    return narrow;
+  }
+
+  bool is_wide_;
+  DeviceArray<float> wide_;
+  DeviceArray<uint16_t> narrow_;
+};
+
+// A step of random numbers, in which all that a kernel must not read is NaN or a wild page.
+class Step {
+ public:
+  // Each range holds the positions of one sequence's rows.
+  Step(Phase phase, Heads heads, int window, const std::vector<Range>& sequences,
+       DType dtype = DType::kBFloat16)
+      : phase_(phase),
+        heads_(heads),
+        window_(window),
+        dtype_(dtype),
+        scale_(2 / std::sqrt(static_cast<float>(heads.head_dim))),
+        width_(Padded(heads.head_dim)),
+        stride_(heads.first_key() + kPadding),
+        page_size_(heads.num_kv_heads * 2 * kBlockTokens * width_ + 64) {
+    PlacePages(sequences);
+    for (int slot = 0; slot < std::ssize(sequences); ++slot) AddSequence(slot, sequences[slot]);
+  }
+
+  float* Query(int row, int head) { return &qkv_[row * stride_ + head * heads_.head_dim]; }
+  float* Key(int slot, int kv_head, int position) {
+    return &pages_[Entry(slot, position / kBlockTokens) * page_size_ +
+                   (kv_head * 2 * kBlockTokens + position % kBlockTokens) * width_];
+  }
+  float* Value(int slot, int kv_head, int position) {
+    return Key(slot, kv_head, position) + kBlockTokens * width_;
+  }
+
+  std::vector<float> Run(Variant variant, int num_multiprocessors = 1,
+                         void* scratch = nullptr) const {
+    const Elements qkv(dtype_, qkv_);
+    const Elements pages(dtype_, pages_);
+    const Elements out(dtype_, std::vector<float>(qkv_.size(), kUntouched));
+    const DeviceArray rows(rows_);
+    const DeviceArray tiles(tiles_);
+    const DeviceArray table(table_);
+    (phase_ == Phase::kPrefill ? AttendPrefill : AttendDecode)(
+        variant,
+        {.dtype = dtype_,
+         .qkv = {qkv.data(), stride_},
+         .out = {out.data(), stride_},
+         .rows = rows.data(),
+         .heads = heads_,
+         .cache = {static_cast<std::byte*>(pages.data()),
+                   int64_t{page_size_} * ElementBytes(dtype_), width_, table.data(),
+                   num_entries_ + 1, num_entries_},
+         .scale = scale_,
+         .window = window_,
+         .tiles = tiles.data(),
+         .num_tiles = tiles.size(),
+         .scratch = scratch ? scratch : SharedScratch(),
+         .num_multiprocessors = num_multiprocessors},
+        nullptr);
+    return out.Read();
+  }
+
+  // Holds both variants to the formula.
+  void Check(const std::vector<int>& multiprocessor_counts = {1}) {
+    const std::vector<Expected> expected = Expect();
+    Compare(expected, Run(Variant::kPlain), /*rounds_weights=*/false);
+    for (const int count : multiprocessor_counts) {
+      SCOPED_TRACE(testing::Message() << "fast, on " << count << " multiprocessors");
+      Compare(expected, Run(Variant::kFast, count), HasFastAttention(dtype_, heads_.head_dim));
+    }
+  }
+
+ private:
+  struct Expected {
+    double value = kUntouched;
+    double magnitude = 0;   // The same mean, of the values' magnitudes.
+    double fp32_error = 0;  // A bound on the error of each weighted value, relative to it.
+  };
+
+  // Every launch of every test leaves it ready for the next, whatever their shapes.
+  static void* SharedScratch() {
+    static const auto* scratch =
+        new DeviceArray(std::vector<uint64_t>(DecodeScratchBytes(kMaxHeadDim) / 8));
+    return scratch->data();
+  }
+
+  Range Visible(Range positions) const {
+    return {std::max(positions.begin - (window_ - 1), 0), positions.end};
+  }
+  Range Blocks(Range positions) const {
+    if (positions == kPaddingRow) return {};
+    return {Visible(positions).begin / kBlockTokens, CeilDiv(positions.end, kBlockTokens)};
+  }
+  int32_t& Entry(int slot, int block) {
+    return table_[slot * (num_entries_ + 1) + block % num_entries_];
+  }
+
+  // The ring is as small as it can be, so it wraps behind any window.
+  void PlacePages(const std::vector<Range>& sequences) {
+    std::vector<int> ids;
+    for (const Range positions : sequences) {
+      num_entries_ = std::max(num_entries_, Blocks(positions).size());
+      ids.resize(ids.size() + Blocks(positions).size());
+    }
+    pages_.assign((ids.size() + 1) * page_size_, NAN);
+    std::iota(ids.begin(), ids.end(), 1);
+    std::shuffle(ids.begin(), ids.end(), random_);
+    table_.assign(sequences.size() * (num_entries_ + 1), kWildPage);
+    for (int slot = 0; slot < std::ssize(sequences); ++slot) {
+      const Range blocks = Blocks(sequences[slot]);
+      for (int block = blocks.begin; block < blocks.end; ++block) {
+        Entry(slot, block) = ids.back();
+        ids.pop_back();
+      }
+    }
+  }
+
+  // Its tiles are followed by a row that is in none.
+  void AddSequence(int slot, Range positions) {
+    const bool is_padding = positions == kPaddingRow;
+    for (int position = positions.begin; position < positions.end; ++position) {
+      const int row = static_cast<int>(rows_.size());
+      if ((position - positions.begin) % kMaxTileRows == 0) tiles_.push_back({row, 0});
+      ++tiles_.back().num_rows;
+      rows_.push_back(is_padding ? RowInput{} : RowInput{slot, position});
+      qkv_.resize(rows_.size() * stride_, NAN);
+      for (int head = 0; head < heads_.num_heads && !is_padding; ++head) Fill(Query(row, head));
+    }
+    rows_.push_back({kWildPage, kWildPage});
+    qkv_.resize(rows_.size() * stride_, NAN);
+    if (is_padding) return;
+    for (int position = Visible(positions).begin; position < positions.end; ++position) {
+      for (int kv_head = 0; kv_head < heads_.num_kv_heads; ++kv_head) {
+        Fill(Key(slot, kv_head, position));
+        Fill(Value(slot, kv_head, position));
+      }
+    }
+  }
+
+  void Fill(float* head) {
+    for (int i = 0; i < heads_.head_dim; ++i) {
+      const float value = static_cast<float>(random_()) * 0x1p-30F - 2;
+      head[i] = dtype_ == DType::kFloat32 ? value : BFloat16ToFloat(FloatToBFloat16(value));
+    }
+  }
+
+  std::vector<Expected> Expect() {
+    std::vector<Expected> expected(qkv_.size());
+    for (const QueryTile tile : tiles_) {
+      for (int row = tile.first_row; row < tile.first_row + tile.num_rows; ++row) {
+        for (int head = 0; head < heads_.num_heads; ++head) {
+          ExpectHead(row, head, &expected[row * stride_ + head * heads_.head_dim]);
+        }
+      }
+    }
+    return expected;
+  }
+
+  // softmax(scale * query . keys) . values
+  void ExpectHead(int row, int head, Expected* out) {
+    const int head_dim = heads_.head_dim;
+    std::fill_n(out, head_dim, Expected{.value = 0});
+    const auto [slot, position, token] = rows_[row];
+    if (slot < 0) return;
+    const int kv_head = (head + heads_.first_in_group) / heads_.group_size;
+    const Range keys = Visible({position, position + 1});
+    const float* query = Query(row, head);
+
+    std::vector<double> weights;
+    double largest_products = 0;
+    for (int k = keys.begin; k < keys.end; ++k) {
+      const float* key = Key(slot, kv_head, k);
+      double score = 0;
+      double products = 0;
+      for (int i = 0; i < head_dim; ++i) {
+        const double product = double{query[i]} * key[i];
+        score += product;
+        products += product < 0 ? -product : product;
+      }
+      weights.push_back(scale_ * score);
+      largest_products = std::max(largest_products, scale_ * products);
+    }
+    const double highest = *std::max_element(weights.begin(), weights.end());
+    for (double& weight : weights) weight = std::exp(weight - highest);
+    const double sum = std::accumulate(weights.begin(), weights.end(), 0.0);
+
+    for (int k = keys.begin; k < keys.end; ++k) {
+      const float* value = Value(slot, kv_head, k);
+      const double weight = weights[k - keys.begin] / sum;
+      for (int i = 0; i < head_dim; ++i) {
+        const double term = weight * value[i];
+        out[i].value += term;
+        out[i].magnitude += term < 0 ? -term : term;
+      }
+    }
+    // A score's error is its weight's relative error, above and below the line. The roundings of a
+    // sum of n terms grow as the root of n; the exponentials and the division add a few.
+    const double roundings =
+        2 * std::sqrt(head_dim) * largest_products + std::sqrt(keys.size()) + 8;
+    for (int i = 0; i < head_dim; ++i) out[i].fp32_error = roundings * 0x1p-24;
+  }
+
+  void Compare(const std::vector<Expected>& expected, const std::vector<float>& actual,
+               bool rounds_weights) const {
+    const double rounding = dtype_ == DType::kBFloat16 ? 0x1p-8 : 0x1p-24;
+    for (int i = 0; i < std::ssize(actual); ++i) {
+      const auto [value, magnitude, fp32_error] = expected[i];
+      const double before_store = (fp32_error + (rounds_weights ? rounding : 0)) * magnitude;
+      const double bound = before_store + rounding * (std::abs(value) + before_store);
+      if (std::isnan(value) ? std::isnan(actual[i]) : std::abs(actual[i] - value) <= bound)
+        continue;
+      FAIL() << "head size " << heads_.head_dim << ", window " << window_ << ", row " << i / stride_
+             << ", column " << i % stride_ << ": " << actual[i] << " is not within " << bound
+             << " of " << value;
+    }
+  }
+
+  const Phase phase_;
+  const Heads heads_;
+  const int window_;
+  const DType dtype_;
+  const float scale_;
+  const int width_;
+  const int stride_;
+  const int page_size_;
+  std::mt19937 random_{1};
+  int num_entries_ = 1;
+  std::vector<RowInput> rows_;
+  std::vector<QueryTile> tiles_;
+  std::vector<int32_t> table_;
+  std::vector<float> qkv_;
+  std::vector<float> pages_;
+};
+
+Range At(int position) { return {position, position + 1}; }
+
+TEST(PrefillAttention, TakesSequencesOfMixedLengths) {
+  Step(Phase::kPrefill, MakeHeads(64), kNoWindow, {{0, 131}, {0, 1}, kPaddingRow, {250, 255}})
+      .Check();
+}
+
+TEST(PrefillAttention, TakesEachHeadSize) {
+  for (const int head_dim : {128, 256}) {
+    Step(Phase::kPrefill, MakeHeads(head_dim, 2, 2), 130, {{0, 33}, {395, 404}}).Check();
+  }
+}
+
+TEST(PrefillAttention, SlidesItsWindow) {
+  // With the small windows, the later rows see nothing in their warp's first step.
+  for (const int window : {1, 5, 32, 33, 100}) {
+    Step(Phase::kPrefill, MakeHeads(64), window, {{0, 7}, {1003, 1069}}).Check();
+  }
+}
+
+TEST(PrefillAttention, TakesWholeAndPartialGroups) {
+  Step(Phase::kPrefill, MakeHeads(64, 3), kNoWindow, {{20, 37}}).Check();
+  Step(Phase::kPrefill, MakeHeads(64, 10, 7, 5), 20, {{55, 76}}).Check();
+  Step(Phase::kPrefill, MakeHeads(64, 19, 71, 30), kNoWindow, {{0, 5}}).Check();
+}
+
+TEST(DecodeAttention, TakesSequencesOfMixedLengths) {
+  // 256 keys are the most that are never split.
+  Step(Phase::kDecode, MakeHeads(64, 2, 2), kNoWindow,
+       {At(0), At(15), At(16), kPaddingRow, At(63), At(64), At(255), At(256), At(700)})
+      .Check({1, 9, 132});
+}
+
+TEST(DecodeAttention, TakesEachHeadSize) {
+  for (const int head_dim : {128, 256}) {
+    Step(Phase::kDecode, MakeHeads(head_dim, 3, 3), 330, {At(40), At(1000)}).Check({1, 132});
+  }
+}
+
+TEST(DecodeAttention, SlidesItsWindow) {
+  for (const int window : {1, 5, 32, 33, 250}) {
+    Step(Phase::kDecode, MakeHeads(64), window, {At(3), At(1023), At(1024), At(131'000)})
+        .Check({132});
+  }
+}
+
+TEST(DecodeAttention, TakesWholeAndPartialGroups) {
+  Step(Phase::kDecode, MakeHeads(64, 3), kNoWindow, {At(5), At(270)}).Check({132});
+  Step(Phase::kDecode, MakeHeads(64, 10, 7, 5), kNoWindow, {At(5), At(270)}).Check({132});
+  Step(Phase::kDecode, MakeHeads(64, 22, 19, 16), kNoWindow, {At(270), kPaddingRow}).Check({132});
+}
+
+TEST(DecodeAttention, MergesManySplits) {
+  Step(Phase::kDecode, MakeHeads(64), kNoWindow, {At(2200)}).Check({2, 132});
+}
+
+TEST(DecodeAttention, RepeatsExactlyOnOneScratch) {
+  const DeviceArray scratch(std::vector<std::byte>(DecodeScratchBytes(64)));
+  const Step step(Phase::kDecode, MakeHeads(64, 2, 2), kNoWindow, {At(400), At(300)});
+  const std::vector<float> first = step.Run(Variant::kFast, 132, scratch.data());
+  Step(Phase::kDecode, MakeHeads(64), kNoWindow, {At(600)}).Run(Variant::kFast, 1, scratch.data());
+  EXPECT_EQ(step.Run(Variant::kFast, 132, scratch.data()), first);
+}
+
+class Attention : public testing::TestWithParam<Phase> {
+ protected:
+  // The rows that end at `position`.
+  static Range EndingAt(int position) {
+    return {GetParam() == Phase::kPrefill ? position - 2 : position, position + 1};
+  }
+};
+
+TEST_P(Attention, TakesAnyEvenHeadSizeInBothTypes) {
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) {
+    for (const int head_dim : {2, 80, 254}) {
+      Step(GetParam(), MakeHeads(head_dim, 3, 2, 1), 40, {EndingAt(2), kPaddingRow, EndingAt(97)},
+           dtype)
+          .Check();
+    }
+  }
+  Step(GetParam(), MakeHeads(64), kNoWindow, {EndingAt(300)}, DType::kFloat32).Check();
+}
+
+TEST_P(Attention, TakesScoresFarFromZero) {
+  // All scores are near -131,072, or near its opposite, but for one that leads by 1,024.
+  for (const float sign : {-1.0F, 1.0F}) {
+    const Range rows = EndingAt(280);
+    Step step(GetParam(), MakeHeads(64), kNoWindow, {rows});
+    for (int row = 0; row < rows.size(); ++row) step.Query(row, 0)[0] = 1024;
+    for (int k = 0; k < rows.end; ++k) step.Key(0, 0, k)[0] = 512 * sign + (k == 150 ? 4 : 0);
+    for (const Variant variant : {Variant::kFast, Variant::kPlain}) {
+      const std::vector<float> out = step.Run(variant, 132);
+      // The fast kernels round that key's weight, and then the output.
+      for (int i = 0; i < 64; ++i) {
+        const float value = step.Value(0, 0, 150)[i];
+        EXPECT_NEAR(out[i], value, 0x1p-7 * std::abs(value));
+      }
+    }
+  }
+}
+
+TEST_P(Attention, PassesOnANaN) {
+  // One in a key, in a value and in a query, each in a sequence of its own; the last has none.
+  const Range rows = EndingAt(270);
+  Step step(GetParam(), MakeHeads(64), kNoWindow, {rows, rows, rows, EndingAt(9)});
+  step.Key(0, 0, 130)[7] = NAN;
+  step.Value(1, 0, 3)[7] = NAN;
+  step.Query(2 * (rows.size() + 1), 0)[7] = NAN;
+  step.Check({132});
+}
+
+TEST_P(Attention, ProbesAgree) {
+  const auto probe = GetParam() == Phase::kPrefill ? ProbePrefill : ProbeDecode;
+  for (const int head_dim : {64, 128, 256}) {
+    const std::vector<float> fast = probe(Variant::kFast, head_dim);
+    const std::vector<float> plain = probe(Variant::kPlain, head_dim);
+    ASSERT_EQ(fast.size(), plain.size());
+    // Values are below 2; the weights are rounded on one side, and the outputs on both.
+    for (size_t i = 0; i < fast.size(); ++i) ASSERT_NEAR(fast[i], plain[i], 0x1p-6) << i;
+    EXPECT_GT(*std::max_element(plain.begin(), plain.end()), 1);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, Attention, testing::Values(Phase::kPrefill, Phase::kDecode),
+                         [](const auto& info) {
+                           return info.param == Phase::kPrefill ? "Prefill" : "Decode";
+                         });
+
+}  // namespace
+}  // namespace lockstep::cuda
