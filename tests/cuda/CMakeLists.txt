@@ -1,3 +1,5 @@
+set(sanitizer_flags -fsanitize=address,alignment -fno-sanitize-recover=all)
+
 # lockstep_emulate(TARGET [SANITIZED]) makes a library's sources, which are kernels, compile as C++
 # for the emulator. A program that links a sanitized one runs under ASan.
 function(lockstep_emulate target)
@@ -10,9 +12,8 @@ function(lockstep_emulate target)
     -O2 -fno-strict-aliasing -fno-math-errno -Wno-unknown-pragmas -Wno-sign-compare)
   target_link_libraries(${target} PUBLIC lockstep::emulator)
   if(arg_SANITIZED)
-    target_compile_options(${target} PRIVATE
-      -O1 -g1 -fsanitize=address,alignment -fno-sanitize-recover=all)
-    target_link_options(${target} PUBLIC -fsanitize=address,alignment)
+    target_compile_options(${target} PRIVATE -O1 -g1 ${sanitizer_flags})
+    target_link_options(${target} PUBLIC ${sanitizer_flags})
   endif()
 endfunction()
 

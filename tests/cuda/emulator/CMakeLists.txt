@@ -20,3 +20,20 @@ lockstep_library(emulated_libraries
 lockstep_test(emulated_libraries
   SOURCES cublaslt_test.cc nccl_test.cc
   LIBRARIES lockstep::emulated_libraries)
+
+lockstep_test(emulator
+  SOURCES fragments_test.cc runtime_test.cc simt_test.cc
+  LIBRARIES lockstep::base lockstep::emulator lockstep::fragments)
+target_include_directories(emulator_test BEFORE PRIVATE include)
+target_link_options(emulator_test PRIVATE ${sanitizer_flags})
+set_source_files_properties(simt_test.cc PROPERTIES
+  COMPILE_OPTIONS "${sanitizer_flags};-Wno-unknown-pragmas")
+
+find_path(CUTLASS_INCLUDE_DIR cute/layout.hpp HINTS $ENV{CUTLASS_ROOT}/include)
+if(CUTLASS_INCLUDE_DIR)
+  # From CUDA 13, the libcu++ that CuTe needs is in a folder of its own.
+  list(TRANSFORM CUDAToolkit_INCLUDE_DIRS APPEND /cccl OUTPUT_VARIABLE cute_folders)
+  list(APPEND cute_folders ${CUTLASS_INCLUDE_DIR})
+  list(TRANSFORM cute_folders PREPEND -isystem)
+  set_source_files_properties(fragments_test.cc PROPERTIES COMPILE_OPTIONS "${cute_folders}")
+endif()

@@ -17,9 +17,7 @@
 // NVIDIA's empty definition would give each thread a copy of its own.
 #undef __shared__
 
-// An attribute is all that fits between a function's type and its name. This one leaves a mark that
-// a launch can find from the kernel's address: a nop before it for each thread.
-#if defined(__x86_64__) && !defined(__clang__)
+#if LOCKSTEP_MARKS_LAUNCH_BOUNDS
 #undef __launch_bounds__
 #define __launch_bounds__(max_threads, ...) \
   __attribute__((patchable_function_entry((max_threads), (max_threads))))

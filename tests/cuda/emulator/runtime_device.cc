@@ -20,18 +20,14 @@ constexpr unsigned kMaxGridHeight = 0xffff;
 // Unless told otherwise, nvcc may give each thread 255 of a block's 65,536 registers.
 constexpr int kMaxThreadsWithoutBounds = 256;
 
-// Counts the nops that __launch_bounds__ puts before the kernel (see builtins.h), by whole warps so
-// that the assembler's padding makes no difference.
-int MaxThreads([[maybe_unused]] const void* function) {
-#if defined(__x86_64__) && !defined(__clang__)
+// Counts the nops by whole warps, so that the assembler's padding makes no difference.
+int MaxThreads(const void* function) {
+  if (!LOCKSTEP_MARKS_LAUNCH_BOUNDS) return kMaxBlockThreads;
   constexpr unsigned char kNop = 0x90;
   const auto* code = static_cast<const unsigned char*>(function);
   int num_nops = 0;
   while (code[-1 - num_nops] == kNop) ++num_nops;
   return num_nops < kLanes ? kMaxThreadsWithoutBounds : num_nops / kLanes * kLanes;
-#else
-  return kMaxBlockThreads;
-#endif
 }
 
 cudaError_t CheckLaunch(const Machine& machine, const void* function, const Kernel& kernel) {

@@ -129,6 +129,11 @@ cudaError_t cudaMallocHost(void** ptr, size_t size) {
   });
 }
 
+// What cuda_runtime.h's cudaMallocHost calls.
+cudaError_t cudaHostAlloc(void** pHost, size_t size, unsigned /*flags*/) {
+  return cudaMallocHost(pHost, size);
+}
+
 cudaError_t cudaFreeHost(void* ptr) {
   return CallOutsideCapture([&](Gpu& gpu) { return Free(gpu, gpu.pinned_memory, ptr); });
 }

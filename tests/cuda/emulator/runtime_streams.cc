@@ -169,8 +169,7 @@ cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t end) 
   });
 }
 
-// "Capture may not be initiated if stream is cudaStreamLegacy", nor "if the stream is already in
-// capture mode".
+// "Capture may not be initiated if stream is cudaStreamLegacy", nor on one that is capturing.
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
   return Call([&](Gpu& gpu) {
     Stream& found = gpu.Find(stream);

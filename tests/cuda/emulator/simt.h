@@ -8,6 +8,14 @@
 #include <functional>
 #include <source_location>
 
+// Only an attribute fits where __launch_bounds__ stands. Ours leaves a mark that a launch can find
+// from the kernel's address: a nop before it for each thread.
+#if defined(__x86_64__) && !defined(__clang__)
+#define LOCKSTEP_MARKS_LAUNCH_BOUNDS 1
+#else
+#define LOCKSTEP_MARKS_LAUNCH_BOUNDS 0
+#endif
+
 namespace lockstep::emulator {
 
 // Threads that wait for each other must do so on the same line.
