@@ -238,7 +238,8 @@ void Clobber(void* workspace, size_t bytes) {
 
 }  // namespace
 
-// C linkage makes these the functions that cublasLt.h declares, whatever the namespace.
+// C linkage makes these the functions that cublasLt.h declares, whatever the namespace. The
+// parameters keep its names.
 extern "C" {
 
 cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) {
@@ -262,23 +263,22 @@ cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) {
   return Destroy<Layout>(layout);
 }
 
-cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* descriptor,
-                                        cublasComputeType_t compute_type,
-                                        cudaDataType_t scale_type) {
-  return Create(descriptor, Operation{{}, compute_type, scale_type});
+cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* matmulDesc,
+                                        cublasComputeType_t computeType, cudaDataType_t scaleType) {
+  return Create(matmulDesc, Operation{{}, computeType, scaleType});
 }
 
-cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t descriptor) {
-  return Destroy<Operation>(descriptor);
+cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t matmulDesc) {
+  return Destroy<Operation>(matmulDesc);
 }
 
-cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t descriptor,
-                                              cublasLtMatmulDescAttributes_t attribute,
-                                              const void* value, size_t bytes) {
-  auto& operation = Get<Operation>(descriptor);
-  if (attribute == CUBLASLT_MATMUL_DESC_TRANSA) return Set(operation.op_a, value, bytes);
-  if (attribute == CUBLASLT_MATMUL_DESC_TRANSB) return Set(operation.op_b, value, bytes);
-  Fault(absl::StrCat("cuBLASLt's matmul attribute ", attribute, " is not emulated"));
+cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t matmulDesc,
+                                              cublasLtMatmulDescAttributes_t attr, const void* buf,
+                                              size_t sizeInBytes) {
+  auto& operation = Get<Operation>(matmulDesc);
+  if (attr == CUBLASLT_MATMUL_DESC_TRANSA) return Set(operation.op_a, buf, sizeInBytes);
+  if (attr == CUBLASLT_MATMUL_DESC_TRANSB) return Set(operation.op_b, buf, sizeInBytes);
+  Fault(absl::StrCat("cuBLASLt's matmul attribute ", attr, " is not emulated"));
 }
 
 cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* preference) {
@@ -289,63 +289,65 @@ cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t prefer
   return Destroy<Preference>(preference);
 }
 
-cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t handle,
-                                                    cublasLtMatmulPreferenceAttributes_t attribute,
-                                                    const void* value, size_t bytes) {
-  auto& preference = Get<Preference>(handle);
-  if (attribute == CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK) {
-    return Set(preference.reduction_schemes, value, bytes);
+cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t pref,
+                                                    cublasLtMatmulPreferenceAttributes_t attr,
+                                                    const void* buf, size_t sizeInBytes) {
+  auto& preference = Get<Preference>(pref);
+  if (attr == CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK) {
+    return Set(preference.reduction_schemes, buf, sizeInBytes);
   }
   Promises& promises = preference.promises;
-  if (attribute == CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES) {
-    return Set(promises.workspace_bytes, value, bytes);
+  if (attr == CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES) {
+    return Set(promises.workspace_bytes, buf, sizeInBytes);
   }
-  const size_t matrix = attribute - CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES;
-  if (matrix < promises.alignments.size()) return Set(promises.alignments[matrix], value, bytes);
-  Fault(absl::StrCat("cuBLASLt's preference ", attribute, " is not emulated"));
+  const size_t matrix = attr - CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES;
+  if (matrix < promises.alignments.size())
+    return Set(promises.alignments[matrix], buf, sizeInBytes);
+  Fault(absl::StrCat("cuBLASLt's preference ", attr, " is not emulated"));
 }
 
 cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
-    cublasLtHandle_t handle, cublasLtMatmulDesc_t descriptor, cublasLtMatrixLayout_t a_layout,
-    cublasLtMatrixLayout_t b_layout, cublasLtMatrixLayout_t c_layout,
-    cublasLtMatrixLayout_t d_layout, cublasLtMatmulPreference_t preference, int max_results,
-    cublasLtMatmulHeuristicResult_t results[], int* num_results) {
-  if (handle == nullptr) return CUBLAS_STATUS_NOT_INITIALIZED;
-  if (!preference || !results || !num_results) return Invalid("an argument is null");
-  if (max_results <= 0) return Invalid("no algorithm was asked for");  // cublasLt.h
-  *num_results = 0;
+    cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t operationDesc, cublasLtMatrixLayout_t Adesc,
+    cublasLtMatrixLayout_t Bdesc, cublasLtMatrixLayout_t Cdesc, cublasLtMatrixLayout_t Ddesc,
+    cublasLtMatmulPreference_t preference, int requestedAlgoCount,
+    cublasLtMatmulHeuristicResult_t heuristicResultsArray[], int* returnAlgoCount) {
+  if (lightHandle == nullptr) return CUBLAS_STATUS_NOT_INITIALIZED;
+  if (!preference || !heuristicResultsArray || !returnAlgoCount)
+    return Invalid("an argument is null");
+  if (requestedAlgoCount <= 0) return Invalid("no algorithm was asked for");  // cublasLt.h
+  *returnAlgoCount = 0;
   GemmProblem problem;
-  const auto status = ReadProblem(descriptor, a_layout, b_layout, c_layout, d_layout, problem);
+  const auto status = ReadProblem(operationDesc, Adesc, Bdesc, Cdesc, Ddesc, problem);
   if (status != CUBLAS_STATUS_SUCCESS) return status;
 
-  std::vector<Algorithm>& algorithms = Get<cublasLtContext>(handle).algorithms;
+  std::vector<Algorithm>& algorithms = Get<cublasLtContext>(lightHandle).algorithms;
   const Algorithm algorithm = {problem, Get<Preference>(preference).promises};
   const size_t index = std::ranges::find(algorithms, algorithm) - algorithms.begin();
   if (index == algorithms.size()) algorithms.push_back(algorithm);
-  results[0] = {.algo = {.data = {index + 1}},
-                .workspaceSize = algorithm.promises.workspace_bytes,
-                .state = CUBLAS_STATUS_SUCCESS,
-                .wavesCount = 1};
-  *num_results = 1;
+  heuristicResultsArray[0] = {.algo = {.data = {index + 1}},
+                              .workspaceSize = algorithm.promises.workspace_bytes,
+                              .state = CUBLAS_STATUS_SUCCESS,
+                              .wavesCount = 1};
+  *returnAlgoCount = 1;
   return CUBLAS_STATUS_SUCCESS;
 }
 
-cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t descriptor,
-                              const void* alpha, const void* a, cublasLtMatrixLayout_t a_layout,
-                              const void* b, cublasLtMatrixLayout_t b_layout, const void* beta,
-                              const void* c, cublasLtMatrixLayout_t c_layout, void* d,
-                              cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t* algo,
-                              void* workspace, size_t workspace_bytes, cudaStream_t stream) {
-  if (handle == nullptr) return CUBLAS_STATUS_NOT_INITIALIZED;
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t computeDesc,
+                              const void* alpha, const void* A, cublasLtMatrixLayout_t Adesc,
+                              const void* B, cublasLtMatrixLayout_t Bdesc, const void* beta,
+                              const void* C, cublasLtMatrixLayout_t Cdesc, void* D,
+                              cublasLtMatrixLayout_t Ddesc, const cublasLtMatmulAlgo_t* algo,
+                              void* workspace, size_t workspaceSizeInBytes, cudaStream_t stream) {
+  if (lightHandle == nullptr) return CUBLAS_STATUS_NOT_INITIALIZED;
   GemmProblem p;
-  const auto status = ReadProblem(descriptor, a_layout, b_layout, c_layout, d_layout, p);
+  const auto status = ReadProblem(computeDesc, Adesc, Bdesc, Cdesc, Ddesc, p);
   if (status != CUBLAS_STATUS_SUCCESS) return status;
-  if (!alpha || !beta || !a || !b || !d) return Invalid("an operand is null");
+  if (!alpha || !beta || !A || !B || !D) return Invalid("an operand is null");
 
-  const Promises promises = PromisesOf(Get<cublasLtContext>(handle), algo, p);
-  if (workspace_bytes < promises.workspace_bytes) {  // cublasLt.h
+  const Promises promises = PromisesOf(Get<cublasLtContext>(lightHandle), algo, p);
+  if (workspaceSizeInBytes < promises.workspace_bytes) {  // cublasLt.h
     return Invalid(absl::StrCat("the algorithm needs a workspace of ", promises.workspace_bytes,
-                                " bytes, not ", workspace_bytes));
+                                " bytes, not ", workspaceSizeInBytes));
   }
   if (reinterpret_cast<uintptr_t>(workspace) % kAlignment != 0) {
     return Invalid("the workspace is not aligned to 256 bytes");
@@ -353,17 +355,17 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
 
   // In the default pointer mode, the scalars are on the host and are read now.
   const Gemm gemm = {
-      p, *static_cast<const float*>(alpha), *static_cast<const float*>(beta), a, b, c, d};
-  const Buffers buffers = {{{"A", a, p.a.bytes(), promises.alignments[0]},
-                            {"B", b, p.b.bytes(), promises.alignments[1]},
-                            {"C", c, gemm.beta == 0 ? 0 : p.c.bytes(), promises.alignments[2]},
-                            {"D", d, p.d.bytes(), promises.alignments[3]},
-                            {"the workspace", workspace, workspace_bytes, kAlignment}}};
+      p, *static_cast<const float*>(alpha), *static_cast<const float*>(beta), A, B, C, D};
+  const Buffers buffers = {{{"A", A, p.a.bytes(), promises.alignments[0]},
+                            {"B", B, p.b.bytes(), promises.alignments[1]},
+                            {"C", C, gemm.beta == 0 ? 0 : p.c.bytes(), promises.alignments[2]},
+                            {"D", D, p.d.bytes(), promises.alignments[3]},
+                            {"the workspace", workspace, workspaceSizeInBytes, kAlignment}}};
   CheckAllocated(buffers);
-  CheckPlacement(buffers, /*in_place=*/c == d && p.c == p.d);
+  CheckPlacement(buffers, /*in_place=*/C == D && p.c == p.d);
   const cudaError_t error = Enqueue(stream, [=] {
     CheckAllocated(buffers);  // A graph can outlive them.
-    Clobber(workspace, workspace_bytes);
+    Clobber(workspace, workspaceSizeInBytes);
     gemm.Run();
     return true;
   });

@@ -282,7 +282,8 @@ ncclResult_t Submit(ncclComm_t comm, const Collective& collective, cudaStream_t 
 
 }  // namespace
 
-// C linkage makes these the functions that nccl.h declares, whatever the namespace.
+// C linkage makes these the functions that nccl.h declares, whatever the namespace. The parameters
+// keep its names.
 extern "C" {
 
 ncclResult_t ncclGetVersion(int* version) {
@@ -300,11 +301,11 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 }
 
 // The checks are those of ncclCommInitRankDev and parseCommConfig.
-ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int num_ranks, ncclUniqueId id, int rank,
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId commId, int rank,
                                     ncclConfig_t* config) {
   if (comm == nullptr) return Fail(ncclInvalidArgument, "the communicator is null");
   *comm = nullptr;
-  if (rank < 0 || rank >= num_ranks) return Fail(ncclInvalidArgument, "invalid rank");
+  if (rank < 0 || rank >= nranks) return Fail(ncclInvalidArgument, "invalid rank");
   const ncclConfig_t defaults = NCCL_CONFIG_INITIALIZER;
   const ncclConfig_t& chosen = config ? *config : defaults;
   if (chosen.magic != defaults.magic) {
@@ -315,9 +316,9 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int num_ranks, ncclUniqueI
   }
 
   Fabric::Address address;
-  std::memcpy(&address, id.internal, sizeof(address));
+  std::memcpy(&address, commId.internal, sizeof(address));
   const auto communicator =
-      std::make_shared<Communicator>(address, num_ranks, rank, chosen.blocking != 0);
+      std::make_shared<Communicator>(address, nranks, rank, chosen.blocking != 0);
   *comm = reinterpret_cast<ncclComm_t>(communicator.get());
   {
     const std::lock_guard lock(live_mutex);
@@ -326,9 +327,10 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int num_ranks, ncclUniqueI
   return communicator->Started();
 }
 
-ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
-  if (comm == nullptr || state == nullptr) return Fail(ncclInvalidArgument, "an argument is null");
-  *state = Get(comm)->Poll();
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
+  if (comm == nullptr || asyncError == nullptr)
+    return Fail(ncclInvalidArgument, "an argument is null");
+  *asyncError = Get(comm)->Poll();
   return ncclSuccess;
 }
 
@@ -340,22 +342,24 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
   return ncclSuccess;
 }
 
-ncclResult_t ncclAllReduce(const void* send, void* receive, size_t count, ncclDataType_t type,
-                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
-  if (op != ncclSum || (type != ncclFloat32 && type != ncclBfloat16)) {
+ncclResult_t ncclAllReduce(const void* sendbuff, void* recvbuff, size_t count,
+                           ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
+                           cudaStream_t stream) {
+  if (op != ncclSum || (datatype != ncclFloat32 && datatype != ncclBfloat16)) {
     Fault("ncclAllReduce is emulated only for sums of float32 and bfloat16");
   }
-  return Submit(comm, {Collective::kAllReduce, send, receive, count, type}, stream);
+  return Submit(comm, {Collective::kAllReduce, sendbuff, recvbuff, count, datatype}, stream);
 }
 
-ncclResult_t ncclAllGather(const void* send, void* receive, size_t count, ncclDataType_t type,
-                           ncclComm_t comm, cudaStream_t stream) {
-  return Submit(comm, {Collective::kAllGather, send, receive, count, type}, stream);
+ncclResult_t ncclAllGather(const void* sendbuff, void* recvbuff, size_t sendcount,
+                           ncclDataType_t datatype, ncclComm_t comm, cudaStream_t stream) {
+  return Submit(comm, {Collective::kAllGather, sendbuff, recvbuff, sendcount, datatype}, stream);
 }
 
-ncclResult_t ncclBroadcast(const void* send, void* receive, size_t count, ncclDataType_t type,
-                           int root, ncclComm_t comm, cudaStream_t stream) {
-  return Submit(comm, {Collective::kBroadcast, send, receive, count, type, root}, stream);
+ncclResult_t ncclBroadcast(const void* sendbuff, void* recvbuff, size_t count,
+                           ncclDataType_t datatype, int root, ncclComm_t comm,
+                           cudaStream_t stream) {
+  return Submit(comm, {Collective::kBroadcast, sendbuff, recvbuff, count, datatype, root}, stream);
 }
 
 const char* ncclGetErrorString(ncclResult_t result) {
