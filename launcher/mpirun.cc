@@ -9,6 +9,8 @@
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
+#include <fstream>
+#include <iterator>
 
 #include <glog/logging.h>
 
@@ -16,6 +18,8 @@
 
 namespace lockstep {
 namespace {
+
+constexpr char kWorker[] = "lockstep-worker";
 
 // Sends errno down `failure` if the program cannot be started.
 [[noreturn]] void ExecInChild(char* const* argv, pid_t parent, int input, int output, int failure) {
@@ -35,7 +39,7 @@ namespace {
 absl::StatusOr<Mpirun> Mpirun::Start(int num_ranks,
                                      const std::vector<std::string>& worker_arguments) {
   const std::filesystem::path worker =
-      std::filesystem::read_symlink("/proc/self/exe").replace_filename("lockstep-worker");
+      std::filesystem::read_symlink("/proc/self/exe").replace_filename(kWorker);
   if (access(worker.c_str(), X_OK) != 0) {
     return absl::FailedPreconditionError(
         absl::StrCat(worker.string(), " is missing; it must stand beside lockstep"));
@@ -56,9 +60,13 @@ absl::StatusOr<Mpirun> Mpirun::Start(int num_ranks,
 
   // MPI carries only small messages for us, and probing for fabrics doubles its start-up time.
   setenv("OMPI_MCA_pml", "ob1", /*overwrite=*/0);
-  setenv("OMPI_MCA_btl", "self,vader,tcp", /*overwrite=*/0);
+  // The ranks share a host. With TCP among these, each would listen on all of its addresses.
+  setenv("OMPI_MCA_btl", "self,vader", /*overwrite=*/0);
+  // By default it keeps the job's description in files, and hangs if the disk is too full for them.
+  setenv("PMIX_MCA_gds", "hash", /*overwrite=*/0);
   // Should mpirun die first, its ranks become our children, and Reap can wait for them.
   prctl(PR_SET_CHILD_SUBREAPER, 1);
+  std::signal(SIGCHLD, SIG_DFL);  // If our parent ignored it, exit codes would be thrown away.
 
   Pipe input;
   Pipe output;
@@ -82,8 +90,14 @@ absl::StatusOr<Mpirun> Mpirun::Start(int num_ranks,
 bool Mpirun::Reap() const {
   int status = 0;
   PCHECK(TEMP_FAILURE_RETRY(waitpid(pid, &status, 0)) == pid);
-  // Each rank has asked the kernel to kill it when mpirun dies, so this is brief.
-  while (TEMP_FAILURE_RETRY(wait(nullptr)) > 0) continue;
+  // Each rank has asked the kernel to kill it when mpirun dies, so this is brief. Not every child
+  // is a rank: a shell leaves us one for `2> >(tee log)`, and that one waits for us.
+  std::ifstream list("/proc/thread-self/children");
+  for (const pid_t child : std::vector(std::istream_iterator<pid_t>(list), {})) {
+    std::string name;
+    std::ifstream(absl::StrCat("/proc/", child, "/comm")) >> name;
+    if (name == kWorker) TEMP_FAILURE_RETRY(waitpid(child, nullptr, 0));
+  }
   return WIFEXITED(status) && WEXITSTATUS(status) == 0;
 }
 

@@ -8,6 +8,9 @@ namespace lockstep {
 absl::Status Run(Launch launch, const GenerateOptions& request) {
   RETURN_IF_ERROR(CheckGenerateOptions(request));
   launch.worker_flags.emplace_back("--grpc-port=0");
+  // SIGTERM, as from `timeout`, is about this very answer, so there is nothing to drain.
+  launch.worker_flags.emplace_back("--shutdown-timeout=0");
+  launch.options.server.shutdown_timeout_seconds = 0;
   absl::Status answer = absl::UnavailableError("no answer");
   std::jthread client;
   const absl::Status job = SuperviseJob(launch, [&](const std::string& address) {

@@ -3,12 +3,14 @@
 import json
 import os
 import re
+import resource
 import shutil
 import signal
 import socket
 import stat
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import pytest
@@ -146,14 +148,17 @@ def test_ctrl_c_during_start_up(serve):
     assert not any(map(is_alive, job))
 
 
-def test_ctrl_c_interrupts_run(slow_model):
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_interrupts_run(slow_model, how):
     command = [LOCKSTEP, "run", slow_model, "-np", "2", "--load-format", "dummy", "--ignore-eos"]
     with subprocess.Popen(
         [*command, "--prompt", "Hi"], stdout=subprocess.PIPE, stderr=subprocess.PIPE
     ) as process:
         process.stdout.read(1)
         job = descendants(process.pid)
-        process.send_signal(signal.SIGINT)
+        worker = Path(f"/proc/{job[-1]}/cmdline").read_bytes()
+        assert b"--shutdown-timeout=0\0" in worker
+        process.send_signal(how)
         assert process.communicate(timeout=TIMEOUT)[1].endswith(b"lockstep: interrupted\n")
     assert process.returncode == 1
     assert not any(map(is_alive, job))
@@ -169,8 +174,40 @@ def test_sigterm_lets_streams_finish_until_the_timeout(serve, pb, slow_model):
     assert server.process.wait(TIMEOUT) == 0
 
 
+@pytest.mark.parametrize(
+    "script",
+    ['exec "$@" 2> >(cat >&2)', "trap '' CHLD; exec \"$@\"", 'exec "$@" <&- 2>&-'],
+    ids=["a child of the shell's", "SIGCHLD ignored", "closed streams"],
+)
+def test_run_ends_whatever_it_inherits(script):
+    command = [LOCKSTEP, "run", MODEL, "-np", "2", "--prompt", "Hi", "--max-tokens", "1", "--json"]
+    output = subprocess.check_output(["bash", "-c", script, "-", *command], timeout=TIMEOUT)
+    assert len(json.loads(output)["token_ids"]) == 1
+
+
+def test_a_job_needs_no_room_on_disk():
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+
+    result = lockstep("run", MODEL, "--prompt", "Hi", "--max-tokens", 1, preexec_fn=limit_files)
+    assert result.returncode == 0, result.stderr
+
+
+def test_the_ranks_listen_only_on_the_grpc_port(serve):
+    server = serve(MODEL, "-np", 2)
+    folders = [Path(f"/proc/{rank['pid']}/fd") for rank in server.endpoint["ranks"]]
+    sockets = {str(fd.readlink()) for folder in folders for fd in folder.iterdir()}
+    ports = set()
+    for table in Path("/proc/net").glob("tcp*"):
+        for line in table.read_text().splitlines()[1:]:
+            _, address, _, state, *_, inode = line.split()[:10]
+            if state == "0A" and f"socket:[{inode}]" in sockets:  # 0A is LISTEN.
+                ports.add(int(address.partition(":")[2], 16))
+    assert ports == {int(server.address.partition(":")[2])}
+
+
 def test_odd_paths_and_prompts_stay_text(tmp_path, on_one_rank):
-    folder = shutil.copytree(MODEL, tmp_path / "a b: $(c) 'd'")
+    folder = shutil.copytree(MODEL, tmp_path / os.fsdecode(b"a b: $(c) 'd' caf\xe9"))
     assert run_json(folder, "-np", 1) == on_one_rank
     result = lockstep("run", MODEL, "--raw", "--prompt", "-np", "--max-tokens", 0, "--json")
     assert len(json.loads(result.stdout)["prompt_token_ids"]) <= len("-np") + 1

@@ -3,14 +3,18 @@
 #include <algorithm>
 #include <utility>
 
+#include <absl/strings/escaping.h>
+
 #include "worker/base/status.h"
+#include "worker/text/utf8.h"
 
 namespace lockstep {
 
 absl::StatusOr<ServedModel> ServedModel::Load(std::string name, const std::filesystem::path& folder,
                                               bool needs_tokenizer) {
   ServedModel model;
-  model.name = std::move(name);
+  // It defaults to a path, which may be any bytes, and it is sent as text.
+  model.name = ValidUtf8Size(name) == name.size() ? std::move(name) : absl::CHexEscape(name);
   ASSIGN_OR_RETURN(model.generation, ReadGenerationConfig(folder));
 
   std::error_code ignored;
