@@ -229,6 +229,17 @@ TEST_P(SamplerTest, KeepsTiesAndListsThemByTheirIds) {
   ExpectAsOnCpu(cases, 2);
 }
 
+// The last tokens are a slice of their own, whose mass is negligible beside the first's.
+TEST_P(SamplerTest, TakesTopPOfTheWholeVocabulary) {
+  std::vector<float> logits(4200, -20.0F);
+  for (const TokenId token : {0, 1, 2, 3, 4}) logits[token] = -0.1F * static_cast<float>(token);
+  std::vector<Case> cases;
+  for (uint64_t seed = 0; seed < 8; ++seed) {
+    cases.push_back({.logits = logits, .sampling = {.top_p = 0.3F, .seed = seed}});
+  }
+  ExpectAsOnCpu(cases);
+}
+
 TEST_P(SamplerTest, TakesExtremeParameters) {
   constexpr float kTiny = Limits::denorm_min();
   std::vector<Case> cases;

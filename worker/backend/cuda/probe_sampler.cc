@@ -37,7 +37,7 @@ std::vector<Readout> Readouts() {
       // The runner-up wins, but only with both of its biases and the favourite's penalties.
       sample({.repetition_penalty = 1.2F, .frequency_penalty = 0.5F, .temperature = 0}, {0, 2}),
       sample({.temperature = 0.7F, .seed = 1}),
-      sample({.top_k = 20, .top_p = 0.5F, .seed = 2}),
+      sample({.temperature = 3, .top_k = 20, .top_p = 0.5F, .seed = 2}),
       sample({.top_p = 0.25F, .seed = 3}),
       sample({.temperature = 2, .min_p = 0.5F, .seed = 4}),
       sample({}),  // Its logits overflow.
