@@ -26,5 +26,7 @@ lockstep_library(emulated_kernels SOURCES ${kernel_sources})
 lockstep_emulate(lockstep_emulated_kernels)
 lockstep_library(sanitized_kernels SOURCES ${kernel_sources})
 lockstep_emulate(lockstep_sanitized_kernels SANITIZED)
+# Or clang-tidy would check each kernel twice.
+set_target_properties(lockstep_sanitized_kernels PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
 add_subdirectory(kernels)

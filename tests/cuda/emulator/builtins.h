@@ -17,10 +17,12 @@
 // NVIDIA's empty definition would give each thread a copy of its own.
 #undef __shared__
 
-#if LOCKSTEP_MARKS_LAUNCH_BOUNDS
 #undef __launch_bounds__
+#if LOCKSTEP_MARKS_LAUNCH_BOUNDS
 #define __launch_bounds__(max_threads, ...) \
   __attribute__((patchable_function_entry((max_threads), (max_threads))))
+#else
+#define __launch_bounds__(...)
 #endif
 
 #define threadIdx (::lockstep::emulator::position.thread)
@@ -203,7 +205,7 @@ inline float __fdiv_rn(float x, float y) { return x / y; }
 inline float __fmaf_rn(float x, float y, float z) { return fmaf(x, y, z); }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 
-// It multiplies by a reciprocal that is flushed to zero (crt/device_functions.h).
+// A huge divisor gives zero, or NaN for an infinite dividend (crt/device_functions.h).
 inline float __fdividef(float x, float y) { return fabsf(y) > 0x1p126F ? x * (0 / y) : x / y; }
 
 inline void sincospif(float x, float* sine, float* cosine) {
