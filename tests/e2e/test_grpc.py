@@ -12,7 +12,7 @@ import pytest
 from google.protobuf.json_format import ParseDict
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
-from safetensors.numpy import load_file
+from safetensors import safe_open
 from tokenizers import Tokenizer
 
 from tests.e2e.harness import MODELS, TIMEOUT, wait_until
@@ -24,10 +24,10 @@ VOCAB_SIZE = 300
 BOS, EOS, END = 1, 2, 4
 
 TOKENIZER = Tokenizer.from_file(str(MODEL / "tokenizer.json"))
-REFERENCE = load_file(MODEL / "reference.safetensors")
+with safe_open(MODEL / "reference.safetensors", "numpy") as recorded:
+    REFERENCE = {name: recorded.get_tensor(name) for name in ("token_ids", "logits")}
 PROMPT = REFERENCE["token_ids"].tolist()
-# The difference of two logits, each as far from fp32 as transformers' own bf16 run gets.
-TOLERANCE = 2 * float(REFERENCE["bfloat16_error"][0])
+TOLERANCE = 2e-4  # With --dtype float32.
 # Leaves the sampler nothing but letters, so that text can be cut anywhere.
 LETTERS = {TOKENIZER.token_to_id(letter): 100 for letter in "abcdefghijklmnopqrstuvwxyz"}
 
@@ -37,7 +37,7 @@ def server(serve_for_module, tmp_path_factory):
     folder = shutil.copytree(MODEL, tmp_path_factory.mktemp("grpc") / "model")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": CONTEXT}))
-    return serve_for_module(folder, "-np", 2)
+    return serve_for_module(folder, "-np", 2, "--dtype", "float32")
 
 
 @pytest.fixture(scope="module")
