@@ -42,6 +42,12 @@ absl::Status Leader::Prepare(const std::filesystem::path& folder) {
   const ServerOptions& server = options_.server;
   ASSIGN_OR_RETURN(server_, GrpcServer::Listen(server.host, server.grpc_port));
   if (const std::filesystem::path file = server.endpoint_file; !file.empty()) {
+    std::error_code unreadable;
+    if (const auto found = symlink_status(file, unreadable);
+        exists(found) && !is_regular_file(found)) {
+      return InvalidArgument("--endpoint-file ", file.string(),
+                             " is not a regular file, and would be replaced; give a new name");
+    }
     // One left by an earlier job would send clients to the wrong place.
     const bool absent = unlink(file.c_str()) == 0 || errno == ENOENT;
     if (!absent || access(absolute(file).parent_path().c_str(), W_OK) != 0) {

@@ -47,7 +47,8 @@ TEST(Sizes, TakeUnits) {
   EXPECT_EQ(ParseSize("1k"), 1000);
   EXPECT_EQ(ParseSize("1K"), 1024);
   EXPECT_EQ(ParseSize("77"), 77);
-  for (const char* text : {"", "GB", "-1", "1e3", "1.2.3", "4 gigs", "1,5GB", "9999999TiB"}) {
+  for (const char* text :
+       {"", "GB", "-1", "1e3", "1.5", "1.2.3", "4 gigs", "1,5GB", "9999999TiB"}) {
     EXPECT_EQ(ParseSize(text), std::nullopt) << text;
   }
   EXPECT_EQ(FormatBytes(1023), "1023 B");

@@ -27,6 +27,13 @@ def lockstep(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT, **options)
 
 
+def assert_refused(result, exit_code, text):
+    """The launch stopped with one line, which contains `text`."""
+    assert (result.returncode, result.stdout) == (exit_code, ""), result.stderr
+    (line,) = result.stderr.splitlines()
+    assert text in line
+
+
 def wait_until(condition, what):
     deadline = time.monotonic() + TIMEOUT
     while not (result := condition()):

@@ -20,6 +20,7 @@ from tests.e2e.harness import (
     MODELS,
     TIMEOUT,
     WORKER,
+    assert_refused,
     descendants,
     is_alive,
     lockstep,
@@ -232,12 +233,6 @@ DAMAGE = {
 }
 
 
-def assert_refused(result, exit_code, text):
-    assert (result.returncode, result.stdout) == (exit_code, ""), result.stderr
-    (line,) = result.stderr.splitlines()
-    assert text in line
-
-
 @pytest.mark.parametrize("text", DAMAGE)
 def test_a_damaged_model_gets_one_line(tmp_path, text):
     folder = shutil.copytree(MODEL, tmp_path / "model")
@@ -260,6 +255,18 @@ def test_a_damaged_model_gets_one_line(tmp_path, text):
 )
 def test_bad_flags_get_one_line(flags, exit_code, text):
     assert_refused(lockstep("serve", MODEL, "--grpc-port", 0, *flags.split()), exit_code, text)
+
+
+def test_an_endpoint_file_replaces_nothing_but_a_file(tmp_path):
+    fifo = tmp_path / "fifo"
+    os.mkfifo(fifo)
+    result = lockstep("serve", MODEL, "--grpc-port", 0, "--endpoint-file", fifo)
+    assert_refused(result, 2, "not a regular file")
+    assert fifo.is_fifo()
+
+
+def test_an_empty_value_does_not_swallow_the_next_flag():
+    assert_refused(lockstep("run", MODEL, "--prompt=", "--raw"), 2, "empty")
 
 
 def test_a_port_in_use_gets_one_line():

@@ -42,6 +42,7 @@ std::optional<int64_t> ParseSize(absl::string_view text) {
   if (!factor || !absl::SimpleAtod(digits, &amount) || amount * *factor >= 0x1p62) {
     return std::nullopt;
   }
+  if (*factor == 1 && amount != std::floor(amount)) return std::nullopt;
   return std::llround(amount * *factor);
 }
 

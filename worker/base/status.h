@@ -12,7 +12,8 @@
 
 #define RETURN_IF_ERROR(expression)                                         \
   do {                                                                      \
-    if (absl::Status status_ = (expression); !status_.ok()) return status_; \
+    if (absl::Status lockstep_status = (expression); !lockstep_status.ok()) \
+      return lockstep_status;                                               \
   } while (false)
 
 #define ASSIGN_OR_RETURN(target, expression) \
