@@ -15,6 +15,12 @@ add_subdirectory(kernels)
 add_subdirectory(worker)
 add_subdirectory(launcher)
 
+add_custom_target(product)
+add_dependencies(product lockstep)
+if(LOCKSTEP_HAS_CUDA)
+  add_dependencies(product cuda_module)
+endif()
+
 if(LOCKSTEP_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -1,12 +1,14 @@
 """Runs clang-tidy on each source of a finished build, except those that have passed as they are.
 
 A pass is remembered under a hash of the source, the headers of ours that it includes, its flags,
-the checks and clang-tidy's version, so it holds for every checkout on the machine.
+the checks and clang-tidy's version, so it holds for every checkout on the machine. Kernels for the
+GPU are checked as the emulator compiles them, since clang cannot read CUDA 13.
 """
 
 import hashlib
 import json
 import os
+import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -29,16 +31,26 @@ def read_dependencies(build: Path) -> dict[Path, set[Path]]:
     return dependencies
 
 
-def check(source: Path, command: str, dependencies: set[Path], build: Path) -> bool:
-    digest = hashlib.sha256(command.replace(str(ROOT), "").encode())
+def read_flags(build: Path) -> dict[Path, list[str]]:
+    """For each source of ours, the flags of its first compilation as C++."""
+    flags: dict[Path, list[str]] = {}
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        source = Path(entry["file"])
+        compiler, *words = shlex.split(entry["command"])
+        if not source.is_relative_to(build) and Path(compiler).name != "nvcc":
+            flags.setdefault(source, words[: words.index("-o")])
+    return flags
+
+
+def check(source: Path, flags: list[str], dependencies: set[Path], version: str) -> bool:
+    digest = hashlib.sha256(" ".join([version, *flags]).replace(str(ROOT), "").encode())
     for path in [ROOT / ".clang-tidy", *sorted(dependencies)]:
         digest.update(path.read_bytes())
     record = PASSES / digest.hexdigest()
     if record.exists():
         return True
-    result = subprocess.run(
-        [CLANG_TIDY, "-p", build, "--quiet", source], capture_output=True, text=True
-    )
+    command = [CLANG_TIDY, "--quiet", str(source), "--", *flags]
+    result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode != 0:
         print(result.stdout or result.stderr, flush=True)
         return False
@@ -51,13 +63,9 @@ def main() -> int:
     PASSES.mkdir(parents=True, exist_ok=True)
     version = subprocess.check_output([CLANG_TIDY, "--version"], text=True).splitlines()[0]
     dependencies = read_dependencies(build)
-    commands = {
-        Path(entry["file"]): version + entry["command"]
-        for entry in json.loads((build / "compile_commands.json").read_text())
-        if not Path(entry["file"]).is_relative_to(build)
-    }
+    flags = read_flags(build)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        passed = list(pool.map(lambda s: check(s, commands[s], dependencies[s], build), commands))
+        passed = list(pool.map(lambda s: check(s, flags[s], dependencies[s], version), flags))
     print(f"clang-tidy: {sum(passed)} of {len(passed)} sources are clean")
     return 0 if all(passed) else 1
 

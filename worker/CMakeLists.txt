@@ -16,3 +16,4 @@ set_source_files_properties(flags.cc PROPERTIES
 add_executable(lockstep-worker leader.cc main.cc)
 target_link_libraries(lockstep-worker
   PRIVATE lockstep::api lockstep::engine lockstep::job_options lockstep::mpi_world)
+set_target_properties(lockstep-worker PROPERTIES BUILD_RPATH $ORIGIN/../lib)  # For the CUDA module.

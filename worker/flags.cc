@@ -68,6 +68,12 @@ std::vector<std::string> Arguments(const CLI::App& app, int argc, char** argv) {
     }
     const std::string name = word.substr(0, word.find('='));
     if (name == "-np" || name == "-tp") word.replace(0, name.size(), "--tensor-parallel-size");
+    if (word.starts_with("--") && word.find('=') + 1 == word.size()) {
+      // An empty value: CLI11 would take the next word for it.
+      word.pop_back();
+      arguments.emplace(arguments.begin() + static_cast<ptrdiff_t>(++i));
+      continue;
+    }
     const CLI::Option* flag = word.starts_with("--") ? command->get_option_no_throw(word) : nullptr;
     if (flag != nullptr && flag->get_items_expected_min() > 0) ++i;
   }
@@ -101,7 +107,7 @@ void AddEngineFlags(CLI::App& command, JobOptions& options) {
               {{"auto", Precision::kAuto},
                {"bfloat16", Precision::kBFloat16},
                {"float32", Precision::kFloat32}},
-              "auto keeps weights as stored and KV in bfloat16; float32 rounds nothing");
+              "auto is bfloat16, but CPUs keep weights as stored; float32 rounds nothing");
     AddChoice(command, "--load-format", engine.load_format,
               {{"auto", LoadFormat::kSafetensors},
                {"safetensors", LoadFormat::kSafetensors},
@@ -119,6 +125,10 @@ void AddEngineFlags(CLI::App& command, JobOptions& options) {
                     "The most KV that a rank holds, such as 512MiB (default: what memory allows)")
         ->type_name("SIZE")
         ->transform(Size(1, INT64_MAX, "512MiB or 40GB"));
+    command.add_flag("--enforce-eager", engine.enforce_eager, "Do not use CUDA graphs");
+    add_count("--distributed-timeout-seconds", engine.distributed_timeout_seconds, 86400,
+              "How long GPUs may take to connect, and to answer at start-up")
+        ->capture_default_str();
   });
 }
 

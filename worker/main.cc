@@ -1,5 +1,6 @@
 // lockstep-worker: one rank of a job.
 
+#include <cstdlib>
 #include <iostream>
 
 #include "worker/base/logging.h"
@@ -14,7 +15,9 @@
 namespace lockstep {
 namespace {
 
-absl::Status Work(World& world, const JobOptions& options) {
+// Collective: all ranks succeed, or all get the same error.
+absl::StatusOr<std::unique_ptr<Rank>> Start(World& world, const JobOptions& options,
+                                            Leader& leader) {
   if (options.num_ranks && *options.num_ranks != world.size()) {
     return InvalidArgument("--tensor-parallel-size is ", *options.num_ranks, ", but this job has ",
                            world.size(), " ranks; use `lockstep serve`, or `mpirun -np ",
@@ -22,30 +25,41 @@ absl::Status Work(World& world, const JobOptions& options) {
   }
   ASSIGN_OR_RETURN(const std::filesystem::path folder,
                    world.Agree(FetchModel(options, world.size())));
-
-  const bool leads = world.rank() == 0;
-  Leader leader(options);
-  RETURN_IF_ERROR(world.Agree(leads ? leader.Prepare(folder) : absl::OkStatus()));
-  ASSIGN_OR_RETURN(const std::unique_ptr<Rank> rank, Rank::Load(world, folder, options.engine));
-  return leads ? leader.Serve(*rank) : rank->Follow();
+  RETURN_IF_ERROR(world.Agree(world.rank() == 0 ? leader.Prepare(folder) : absl::OkStatus()));
+  return Rank::Load(world, folder, options.engine);
 }
 
+void ReportFailure(const absl::Status& failure, const JobOptions& options) {
+  if (options.supervised) {
+    std::cout << EncodeReport(failure) << std::flush;
+  } else {
+    std::cerr << absl::StrCat("lockstep-worker: ", failure.message(), "\n");
+  }
+}
+
+// After a failure it exits without the usual clean-up, which could wait for ever on a stuck GPU.
 int Main(int argc, char** argv) {
   JobOptions options;
   if (const auto exit_code = ParseWorkerCommandLine(argc, argv, options)) return *exit_code;
   StartLogging(argv[0]);
-  const std::unique_ptr<World> world = JoinWorld();
-  const absl::Status status = Work(*world, options);
+  std::unique_ptr<World> world = JoinWorld();
+  const bool leads = world->rank() == 0;
+  Leader leader(options);
 
-  if (!status.ok() && world->rank() == 0) {
-    if (options.supervised) {
-      std::cout << EncodeReport(status) << std::flush;
-    } else {
-      std::cerr << absl::StrCat("lockstep-worker: ", status.message(), "\n");
-    }
+  const absl::StatusOr<std::unique_ptr<Rank>> rank = Start(*world, options, leader);
+  if (!rank.ok()) {
+    if (leads) ReportFailure(rank.status(), options);
+    world.reset();
+    // The launcher has the report, and any other exit code makes mpirun bury it under a banner.
+    std::_Exit(options.supervised ? 0 : ExitCode(rank.status()));
   }
-  // The launcher has the report, and any other exit code makes mpirun bury it under a banner.
-  return options.supervised ? 0 : ExitCode(status);
+
+  if (const absl::Status status = leads ? leader.Serve(**rank) : (*rank)->Follow(); !status.ok()) {
+    // Only this rank knows. Leaving without MPI's goodbye makes mpirun end the others.
+    ReportFailure(WithContext(absl::StrCat("rank ", world->rank()), status), options);
+    std::_Exit(1);
+  }
+  return 0;
 }
 
 }  // namespace

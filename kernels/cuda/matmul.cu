@@ -133,25 +133,22 @@ void LaunchSkinny(const MatMulParams& params, Stream stream) {
          kSkinnyWarps * kWarpSize, sizeof(WarpSums<kWeightTiles, kTokenTiles>), stream, params);
 }
 
-// The plain twin: a warp for each output.
-constexpr int kPlainWarps = 4;
+// The plain twin: a thread for each output of each token.
+template <typename T>
+LOCKSTEP_DEVICE float Dot(const T* a, const T* b, int size) {
+  Quad sums = {};
+  for (int i = 0; i < size; i += 4) sums = sums + LoadQuad(a + i) * LoadQuad(b + i);
+  return sums.x + sums.y + sums.z + sums.w;
+}
 
 template <typename T>
 __global__ void PlainKernel(const MatMulParams p) {
-  const int output = static_cast<int>(blockIdx.x) * kPlainWarps + WarpIndex();
+  const int output = static_cast<int>(blockIdx.x) * kPadding + ThreadIndex();
+  const int token = static_cast<int>(blockIdx.y);
+  const T* input = RowOf<T>(p.input, token);
   const int64_t row = int64_t{output} * p.depth;
-  for (int token = 0; token < p.num_tokens; ++token) {
-    float value = 0;
-    float gate = 0;
-    for (int column = LaneIndex(); column < p.depth; column += kWarpSize) {
-      const float x = ToFloat(RowOf<T>(p.input, token)[column]);
-      value += x * ToFloat(static_cast<const T*>(p.weight)[row + column]);
-      if (p.gate) gate += x * ToFloat(static_cast<const T*>(p.gate)[row + column]);
-    }
-    value = WarpSum(value);
-    if (p.gate) gate = WarpSum(gate);
-    if (LaneIndex() == 0) FinishOutput(p, token, output, value, gate);
-  }
+  FinishOutput(p, token, output, Dot(input, static_cast<const T*>(p.weight) + row, p.depth),
+               p.gate ? Dot(input, static_cast<const T*>(p.gate) + row, p.depth) : 0);
 }
 
 struct FinishParams {
@@ -182,8 +179,8 @@ __global__ void FinishKernel(const FinishParams params) {
 void SkinnyMatMul(Variant variant, const MatMulParams& params, Stream stream) {
   if (variant == Variant::kPlain || params.dtype != DType::kBFloat16) {
     return VisitElement(params.dtype, [&]<typename T>(T) {
-      Launch(PlainKernel<T>, params.num_outputs / kPlainWarps, kPlainWarps * kWarpSize, 0, stream,
-             params);
+      Launch(PlainKernel<T>, dim3(params.num_outputs / kPadding, params.num_tokens), kPadding, 0,
+             stream, params);
     });
   }
   // Every block reads all the input, so with more of it a block takes more outputs.

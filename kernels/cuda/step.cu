@@ -28,8 +28,8 @@ __global__ void StoreSamplesKernel(const StoreSamplesParams p) {
 }  // namespace
 
 void BeginStep(const BeginStepParams& params, Stream stream) {
-  Launch(BeginStepKernel, CeilDiv(std::max(params.num_rows, params.num_pages), kThreads), kThreads,
-         0, stream, params);
+  Launch(BeginStepKernel, CeilDiv(std::max({params.num_rows, params.num_pages, 1}), kThreads),
+         kThreads, 0, stream, params);
 }
 
 void StoreSamples(const StoreSamplesParams& params, Stream stream) {

@@ -66,7 +66,7 @@ void Step(benchmark::State& state) {
     plan.number = touch.number;
     run();
     for (auto _ : state) run();
-    rank.DismissFollowers();
+    CHECK(rank.DismissFollowers().ok());
 
     int64_t weights_bytes = 0;
     for (const RankInfo& info : rank.all_ranks()) weights_bytes += info.weights_bytes;

@@ -30,3 +30,4 @@ lockstep_emulate(lockstep_sanitized_kernels SANITIZED)
 set_target_properties(lockstep_sanitized_kernels PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
 add_subdirectory(kernels)
+add_subdirectory(backend)

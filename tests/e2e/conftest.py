@@ -7,6 +7,14 @@ from grpc_tools import protoc
 from tests.e2e.harness import LOCKSTEP, ROOT, Server
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_gpus():
+    """These tests start more ranks than a host may have GPUs."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        yield
+
+
 @pytest.fixture(scope="session")
 def pb(tmp_path_factory):
     """The messages, generated from the published .proto as a user would."""

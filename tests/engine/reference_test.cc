@@ -1,13 +1,13 @@
 // Every logit of the tiny models against those that scripts/record_fixtures.py took from
 // transformers in fp32.
 
-#include <cmath>
 #include <cstdlib>
 #include <cstring>
 
 #include <absl/strings/str_replace.h>
 
 #include "kernels/cpu/kernels.h"
+#include "tests/engine/recorded_logits.h"
 #include "tests/engine/test_job.h"
 #include "tests/support/files.h"
 #include "tests/support/status.h"
@@ -19,27 +19,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Sums in another order differ by fp32 rounding, which grows through the layers to some 5e-5.
-constexpr double kFloat32Tolerance = 2e-4;
-
-struct Difference {
-  double largest = 0;
-  double mean = 0;
-};
-
-std::vector<double> LogSoftmax(std::span<const float> logits) {
-  double total = 0;
-  for (const double logit : logits) total += std::exp(logit);
-  std::vector<double> logprobs;
-  for (const double logit : logits) logprobs.push_back(logit - std::log(total));
-  return logprobs;
-}
-
 // Feeds the tokens as two chunks and then one by one, and scores the whole vocabulary at each.
-std::vector<float> AllLogprobs(Rank& rank, const std::vector<TokenId>& tokens) {
+void ScoreEverything(Rank& rank, RecordedLogits& recorded) {
+  const std::vector<TokenId>& tokens = recorded.tokens();
   const JobPlan& job = rank.job();
   KvPages pages(job.kv, job.num_pages, 1);
-  std::vector<float> logprobs;
   StepPlan plan;
   for (int begin = 0; begin < std::ssize(tokens); begin += plan.num_rows(), ++plan.number) {
     const int end = begin + (plan.number < 2 ? 37 : 1);
@@ -52,39 +36,20 @@ std::vector<float> AllLogprobs(Rank& rank, const std::vector<TokenId>& tokens) {
     }
     rank.Launch(plan);
     const auto results = rank.Wait();
-    for (const ReadoutResult& result : *results) {
-      logprobs.push_back(result.finite ? result.chosen.logprob : NAN);
+    for (size_t i = 0; i < plan.readouts.size(); ++i) {
+      recorded.Compare(begin + plan.readouts[i].row, plan.readouts[i], (*results)[i]);
     }
   }
-  rank.DismissFollowers();
-  return logprobs;
+  EXPECT_OK(rank.DismissFollowers());
 }
 
-Difference CompareWithReference(const fs::path& folder, int num_ranks,
-                                Precision precision = Precision::kFloat32) {
-  const auto file = SafetensorsFile::Open(folder / "reference.safetensors");
-  const std::vector<TokenId> tokens = file->ReadAll<TokenId>("token_ids").value();
-  const std::vector<float> logits = file->ReadAll<float>("logits").value();
-  std::vector<float> ours;
-  WithRanks(folder,
-            {.precision = precision,
-             .threads = 1,
-             .max_num_seqs = 1,
-             .max_num_batched_tokens = kLogitsTileRows},
-            num_ranks, [&](Rank& rank) { ours = AllLogprobs(rank, tokens); });
-  EXPECT_EQ(ours.size(), logits.size());
-
-  Difference difference;
-  const size_t vocab_size = logits.size() / tokens.size();
-  for (size_t row = 0; row < logits.size(); row += vocab_size) {
-    const std::vector<double> expected = LogSoftmax(std::span(logits).subspan(row, vocab_size));
-    for (size_t id = 0; id < vocab_size; ++id) {
-      const double error = std::abs(ours[row + id] - expected[id]);
-      difference.largest = std::max(difference.largest, std::isnan(error) ? INFINITY : error);
-      difference.mean += error / static_cast<double>(logits.size());
-    }
-  }
-  return difference;
+RecordedLogits CompareWithReference(const fs::path& folder, int num_ranks,
+                                    Precision precision = Precision::kFloat32) {
+  RecordedLogits recorded(folder);
+  const EngineOptions options = {
+      .precision = precision, .threads = 1, .max_num_seqs = 1, .max_num_batched_tokens = 48};
+  WithRanks(folder, options, num_ranks, [&](Rank& rank) { ScoreEverything(rank, recorded); });
+  return recorded;
 }
 
 class Reference : public testing::TestWithParam<std::string> {
@@ -94,7 +59,8 @@ class Reference : public testing::TestWithParam<std::string> {
 
 TEST_P(Reference, MatchesOnOneToFourRanksAndOnOneForEachHead) {
   for (const int num_ranks : {1, 2, 3, 4, ReadModelConfig(folder())->num_heads}) {
-    EXPECT_LE(CompareWithReference(folder(), num_ranks).largest, kFloat32Tolerance) << num_ranks;
+    EXPECT_LE(CompareWithReference(folder(), num_ranks).ours().largest(), kFloat32Tolerance)
+        << num_ranks;
   }
 }
 
@@ -102,15 +68,16 @@ TEST_P(Reference, MatchesOnEveryInstructionSet) {
   for (const CpuKernels* kernels : SupportedCpuKernels()) {
     if (kernels->rounds_inputs) continue;  // Those are not for fp32; the next test runs them.
     setenv("LOCKSTEP_CPU_KERNELS", kernels->name, /*overwrite=*/1);
-    EXPECT_LE(CompareWithReference(folder(), 2).largest, kFloat32Tolerance) << kernels->name;
+    EXPECT_LE(CompareWithReference(folder(), 2).ours().largest(), kFloat32Tolerance)
+        << kernels->name;
   }
   unsetenv("LOCKSTEP_CPU_KERNELS");
 }
 
-// bf16 rounds by up to 2^-8, which on logits of up to 10 is 0.04.
-TEST_P(Reference, StaysCloseInBFloat16) {
+TEST_P(Reference, InBFloat16IsAsCloseAsTransformers) {
   for (const Precision precision : {Precision::kAuto, Precision::kBFloat16}) {
-    EXPECT_LE(CompareWithReference(folder(), 2, precision).mean, 0.04);
+    const RecordedLogits recorded = CompareWithReference(folder(), 2, precision);
+    EXPECT_LE(recorded.ours().mean(), recorded.theirs_in_bfloat16().mean());
   }
 }
 
@@ -138,7 +105,7 @@ class Fault : public testing::Test {
     copy_.Write(path, bytes);
   }
 
-  double Error() const { return CompareWithReference(copy_.path(), 2).largest; }
+  double Error() const { return CompareWithReference(copy_.path(), 2).ours().largest(); }
 
   TempFolder copy_;
 };

@@ -18,9 +18,10 @@ std::vector<std::string> TinyModels() {
   return names;
 }
 
-void WithRanks(const std::filesystem::path& folder, const EngineOptions& options, int num_ranks,
+void WithRanks(const std::filesystem::path& folder, EngineOptions options, int num_ranks,
                const std::function<void(Rank&)>& lead) {
   FLAGS_minloglevel = google::GLOG_ERROR;
+  if (options.device == Device::kAuto) options.device = Device::kCpu;
   RunRanks(num_ranks, [&](World& world) {
     const auto rank = Rank::Load(world, folder, options);
     CHECK_EQ(rank.status(), absl::OkStatus());

@@ -14,7 +14,8 @@ namespace lockstep {
 std::vector<std::string> TinyModels();
 
 // Loads a model on ranks that are threads, and runs `lead` as rank 0 while the others follow.
-void WithRanks(const std::filesystem::path& folder, const EngineOptions& options, int num_ranks,
+// They use the CPU unless `options` asks for CUDA.
+void WithRanks(const std::filesystem::path& folder, EngineOptions options, int num_ranks,
                const std::function<void(Rank&)>& lead);
 
 // Submits all the requests, serves them to their end, and returns each one's updates joined. The

@@ -83,7 +83,8 @@ TEST(JobPlan, ShortensOnlyAContextThatWasLeftOpen) {
   EXPECT_THAT(Plan("llama-3.1-8b", options, 1, 80 * kGiB), FailsWith(kOutOfRange, "4097 tokens"));
   options.max_model_len = 200000;
   EXPECT_THAT(Plan("llama-3.1-8b", options, 1, 80 * kGiB), FailsWith(kInvalidArgument, "131072"));
-  EXPECT_THAT(Plan("llama-3.1-8b", {}, 1, 8 * kGiB), FailsWith(kOutOfRange, "15.0 GiB of weights"));
+  EXPECT_THAT(Plan("llama-3.1-8b", {}, 1, 8 * kGiB),
+              FailsWith(kOutOfRange, "15.0 GiB for weights"));
 }
 
 TEST(StepPlan, SurvivesTheWire) {

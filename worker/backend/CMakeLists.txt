@@ -3,6 +3,11 @@ lockstep_library(cpu_backend
           cpu/paged_attention.cc cpu/sampler.cc
   PUBLIC lockstep::cluster lockstep::plan)
 
+lockstep_library(device_choice
+  SOURCES device_choice.cc
+  PUBLIC lockstep::cluster
+  PRIVATE ${CMAKE_DL_LIBS})
+
 if(LOCKSTEP_HAS_CUDA)
   add_subdirectory(cuda)
 endif()

@@ -1,7 +1,4 @@
-// The seam between the decoder and a device.
-//
-// Operations are wide so that a back end can fuse what is inside them, collectives included. They
-// act on the rows of the step being launched. One thread makes all calls, and every rank makes the
+// The seam between the decoder and a device. One thread makes all calls, and every rank makes the
 // same ones in the same order.
 #pragma once
 
@@ -13,12 +10,13 @@
 
 #include "kernels/packed_matrix.h"
 #include "kernels/types.h"
+#include "worker/plan/buffers.h"
 #include "worker/plan/step_plan.h"
-#include "worker/plan/workspace.h"
 
 namespace lockstep {
 
-// These point into the back end's memory. A null pointer means that the model has no such part.
+// These point into the back end's memory, and a matrix has the back end's own layout. A null
+// pointer means that the model has no such part.
 struct Linear {
   PackedMatrix weight;
   const float* bias = nullptr;
@@ -40,42 +38,11 @@ struct AttentionLayer {
   Norm key_norm;
 };
 
-// A slice of a checkpoint's matrix.
-struct MatrixSource {
-  DType dtype;
-  int num_rows;
-  int num_columns;
-  // Copies some of the rows to `out`, dense. Several threads may call it at once.
-  absl::FunctionRef<absl::Status(Range rows, std::byte* out)> read;
-};
-
-class Backend {
+// Operations are wide so that a back end can fuse what is inside them, collectives included. They
+// act on the rows of the step being launched.
+class Operations {
  public:
-  virtual ~Backend() = default;
-
-  // "avx2, 4 threads", for the log.
-  virtual std::string Describe() const = 0;
-
-  // Loading. The memory comes from the plan's weights_bytes, and lasts as long as the back end.
-
-  virtual PackedMatrix AllocateMatrix(int num_rows, int num_columns) = 0;
-  virtual absl::Status LoadRows(const MatrixSource& source, const PackedMatrix& matrix,
-                                int first_row) = 0;
-  virtual const float* LoadVector(std::span<const float> values) = 0;
-
-  // Steps.
-
-  // How many steps may be launched before the first is waited for.
-  virtual int pipeline_depth() const = 0;
-
-  // Starts a step. `forward` issues its operations, the same ones each time, so a back end may
-  // record them once and replay them.
-  virtual void Launch(const StepPlan& plan, absl::FunctionRef<void()> forward) = 0;
-
-  // The oldest launched step's results, one for each readout, valid until the next Launch.
-  virtual absl::StatusOr<std::span<const ReadoutResult>> Wait() = 0;
-
-  // Operations.
+  virtual ~Operations() = default;
 
   // kResidual = scale * the rows' embeddings, from whichever rank has them; kNormed = next(that).
   virtual void Embed(const PackedMatrix& table, float scale, Norm next) = 0;
@@ -94,6 +61,48 @@ class Backend {
   // Computes the logits of the plan's readouts, and scores or samples. Every rank ends up with the
   // results, and with each sample in its table of tokens.
   virtual void ReadOut(Buffer in, const PackedMatrix& head) = 0;
+};
+
+// Issues a step's operations: the same ones each time, so a back end may record and replay them.
+using Forward = absl::FunctionRef<void(Operations&)>;
+
+// A slice of a checkpoint's matrix.
+struct MatrixSource {
+  DType dtype;
+  int num_rows;
+  int num_columns;
+  // Copies some of the rows to `out`, dense. Several threads may call it at once.
+  absl::FunctionRef<absl::Status(Range rows, std::byte* out)> read;
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // "cpu, avx2, 4 threads", for the log.
+  virtual std::string Describe() const = 0;
+
+  // Loading. The memory comes from the plan's weights_bytes, and lasts as long as the back end.
+
+  virtual PackedMatrix AllocateMatrix(int num_rows, int num_columns) = 0;
+  virtual absl::Status LoadRows(const MatrixSource& source, const PackedMatrix& matrix,
+                                int first_row) = 0;
+  virtual const float* LoadVector(std::span<const float> values) = 0;
+
+  // Ends the loading, and does whatever must not wait for the first step. All ranks succeed, or all
+  // get the same error.
+  virtual absl::Status WarmUp(Forward forward) = 0;
+
+  // Steps.
+
+  // How many steps may be launched before the first is waited for.
+  virtual int pipeline_depth() const = 0;
+
+  virtual void Launch(const StepPlan& plan, Forward forward) = 0;
+
+  // The oldest launched step's results, one for each readout, valid until the next Launch. After
+  // an error the back end is of no more use, and other ranks may be stuck waiting for it.
+  virtual absl::StatusOr<std::span<const ReadoutResult>> Wait() = 0;
 };
 
 }  // namespace lockstep

@@ -93,6 +93,11 @@ int LocalRank() {
 std::unique_ptr<World> JoinWorld() {
   const std::string device = VisibleDeviceFor(std::getenv(kVisibleDevices), LocalRank());
   setenv(kVisibleDevices, device.c_str(), /*overwrite=*/1);
+  // For NCCL, while there are no threads to race with. A prefill's collectives queue behind a
+  // decode step's graph; and connections made at first use would allocate after the server is
+  // ready.
+  setenv("NCCL_GRAPH_MIXING_SUPPORT", "1", /*overwrite=*/1);
+  setenv("NCCL_RUNTIME_CONNECT", "0", /*overwrite=*/0);
   if (!std::getenv("PMIX_RANK") && !std::getenv("PMI_RANK")) return SoloWorld();
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   return std::make_unique<MpiWorld>();

@@ -1,4 +1,4 @@
 lockstep_library(engine
   SOURCES coordinator.cc rank.cc
   PUBLIC lockstep::cluster lockstep::model lockstep::scheduler
-  PRIVATE lockstep::cpu_backend)
+  PRIVATE lockstep::cpu_backend lockstep::device_choice)

@@ -25,8 +25,7 @@ absl::Status Coordinator::Run() {
       status.ok() ? "the server is shutting down; send the request again" : status.message());
   for (const auto& [id, listener] : listeners_) Abort(id, reason);
   Deliver();
-  rank_.DismissFollowers();
-  return status;
+  return status.ok() ? rank_.DismissFollowers() : status;
 }
 
 // Sleeps while there is nothing to do. Returns false when it is time to stop.

@@ -23,7 +23,8 @@ class Coordinator final : public Engine {
   // `rank` must outlive the coordinator.
   explicit Coordinator(Rank& rank);
 
-  // Serves until Stop, then dismisses the other ranks. By then every request has ended.
+  // Serves until Stop, then dismisses the other ranks. By then every request has ended, also
+  // after an error, which leaves the other ranks as they are.
   absl::Status Run();
 
   // Refuses new requests, and ends with kUnavailable those that have not finished after `grace`.

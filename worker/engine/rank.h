@@ -10,6 +10,7 @@
 #include <absl/status/statusor.h>
 
 #include "worker/backend/backend.h"
+#include "worker/backend/device_choice.h"
 #include "worker/cluster/world.h"
 #include "worker/engine/engine.h"
 #include "worker/model/decoder.h"
@@ -24,7 +25,7 @@ class Rank {
   // `world` must outlive the rank.
   static absl::StatusOr<std::unique_ptr<Rank>> Load(World& world,
                                                     const std::filesystem::path& folder,
-                                                    const EngineOptions& options);
+                                                    EngineOptions options);
 
   const JobPlan& job() const { return job_; }
   const std::vector<RankInfo>& all_ranks() const { return all_ranks_; }
@@ -32,17 +33,25 @@ class Rank {
 
   // On rank 0: starts a step on every rank; waits for the oldest; lets the followers return.
   void Launch(const StepPlan& plan);
-  absl::StatusOr<std::span<const ReadoutResult>> Wait() { return backend_->Wait(); }
-  void DismissFollowers();
+  absl::StatusOr<std::span<const ReadoutResult>> Wait();
+  absl::Status DismissFollowers();
 
+  // After an error from Wait or from this, other ranks may be stuck: the process must exit.
   // On the others: runs rank 0's steps until it dismisses them.
   absl::Status Follow();
 
  private:
+  // The last byte of a broadcast. Before kLaunch comes its plan.
+  enum class Instruction : uint8_t { kLaunch, kWait, kLeave };
+
   Rank(World& world, JobPlan job) : world_(world), job_(std::move(job)) {}
 
   void GatherRankInfo();
-  void LogPlan(const EngineOptions& options);
+  void LogPlan(const EngineOptions& options, const DeviceChoice& device);
+  void Send(Instruction instruction);
+  Instruction Receive();
+  absl::StatusOr<std::span<const ReadoutResult>> WaitHere();
+  absl::Status FinishSteps();
 
   World& world_;
   const JobPlan job_;
@@ -50,6 +59,7 @@ class Rank {
   std::unique_ptr<Backend> backend_;
   std::optional<Decoder> decoder_;
   std::vector<std::byte> message_;
+  int num_steps_in_flight_ = 0;
 };
 
 }  // namespace lockstep

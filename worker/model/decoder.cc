@@ -17,29 +17,33 @@ float EmbeddingScale(const JobPlan& job) {
 Decoder::Decoder(const JobPlan& job, Weights weights, Backend& backend)
     : weights_(std::move(weights)), embedding_scale_(EmbeddingScale(job)), backend_(backend) {}
 
-void Decoder::Launch(const StepPlan& plan) {
-  backend_.Launch(plan, [this] { Forward(); });
+absl::Status Decoder::WarmUp() {
+  return backend_.WarmUp([this](Operations& ops) { Run(ops); });
 }
 
-void Decoder::Forward() {
+void Decoder::Launch(const StepPlan& plan) {
+  backend_.Launch(plan, [this](Operations& ops) { Run(ops); });
+}
+
+void Decoder::Run(Operations& ops) const {
   using enum Buffer;
   const std::vector<LayerWeights>& layers = weights_.layers;
   const int num_layers = static_cast<int>(layers.size());
 
-  backend_.Embed(weights_.embedding, embedding_scale_, layers[0].attention_norm);
+  ops.Embed(weights_.embedding, embedding_scale_, layers[0].attention_norm);
   for (int i = 0; i < num_layers; ++i) {
     const LayerWeights& layer = layers[i];
     const Norm next = i + 1 < num_layers ? layers[i + 1].attention_norm : weights_.final_norm;
 
-    backend_.MatMul(kNormed, layer.qkv, kQkv);
-    backend_.Attend(kQkv, {i, layer.query_norm, layer.key_norm}, kAttended);
-    backend_.MatMulReduce(kAttended, layer.attention_output,
-                          {.post = layer.post_attention_norm, .next = layer.ffn_norm});
+    ops.MatMul(kNormed, layer.qkv, kQkv);
+    ops.Attend(kQkv, {i, layer.query_norm, layer.key_norm}, kAttended);
+    ops.MatMulReduce(kAttended, layer.attention_output,
+                     {.post = layer.post_attention_norm, .next = layer.ffn_norm});
 
-    backend_.GatedMatMul(kNormed, layer.gate, layer.up, kFfn);
-    backend_.MatMulReduce(kFfn, layer.down, {.post = layer.post_ffn_norm, .next = next});
+    ops.GatedMatMul(kNormed, layer.gate, layer.up, kFfn);
+    ops.MatMulReduce(kFfn, layer.down, {.post = layer.post_ffn_norm, .next = next});
   }
-  backend_.ReadOut(kNormed, weights_.head);
+  ops.ReadOut(kNormed, weights_.head);
 }
 
 }  // namespace lockstep

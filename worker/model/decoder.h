@@ -14,11 +14,13 @@ class Decoder {
   // `backend` holds the weights, and must outlive the decoder.
   Decoder(const JobPlan& job, Weights weights, Backend& backend);
 
+  absl::Status WarmUp();
+
   // Starts a step; Backend::Wait gives its results.
   void Launch(const StepPlan& plan);
 
  private:
-  void Forward();
+  void Run(Operations& ops) const;
 
   Weights weights_;
   float embedding_scale_;

@@ -1,3 +1,3 @@
 lockstep_library(plan
-  SOURCES job_plan.cc kv_layout.cc shard.cc step_plan.cc workspace.cc
+  SOURCES cpu_workspace.cc cuda_workspace.cc job_plan.cc kv_layout.cc shard.cc step_plan.cc
   PUBLIC lockstep::base lockstep::checkpoint lockstep::kernels)

@@ -6,12 +6,28 @@
 
 #include "worker/base/sizes.h"
 #include "worker/base/status.h"
+#include "worker/plan/cpu_workspace.h"
+#include "worker/plan/cuda_workspace.h"
 
 namespace lockstep {
 namespace {
 
 // The rest of a rank's memory is left for the program itself and for its neighbours.
 constexpr double kUsableShareOfMemory = 0.92;
+
+// What a GPU rank needs outside our allocations: cuBLASLt's kernels, graphs, and NCCL's buffers.
+// These are estimates from published reports, on the safe side.
+int64_t OverheadBytes(const JobPlan& plan) {
+  if (plan.device != Device::kCuda) return 0;
+  return int64_t{plan.ranks.size() == 1 ? 1024 : 2560} << 20;
+}
+
+// A GPU multiplies weights and activations of one type, and never in fp16, which Gemma overflows.
+DType WeightDType(const ModelConfig& config, const EngineOptions& options) {
+  if (options.precision == Precision::kBFloat16) return DType::kBFloat16;
+  if (options.device != Device::kCuda) return config.dtype;
+  return options.precision == Precision::kFloat32 ? DType::kFloat32 : DType::kBFloat16;
+}
 
 int64_t WeightsBytes(const ModelConfig& config, const Shard& shard, DType dtype) {
   const auto vector_bytes = [](int size) { return Padded(size) * int64_t{sizeof(float)}; };
@@ -43,28 +59,30 @@ class Planner {
     const Precision precision = options_.precision;
     JobPlan plan = {
         .config = config_,
+        .device = options_.device == Device::kCuda ? Device::kCuda : Device::kCpu,
         .precision = precision,
-        .weight_dtype = precision == Precision::kBFloat16 ? DType::kBFloat16 : config_.dtype,
+        .weight_dtype = WeightDType(config_, options_),
         .kv_format = {precision == Precision::kFloat32 ? DType::kFloat32 : DType::kBFloat16,
                       config_.head_dim},
         .limits = limits,
         .kv = KvLayout(config_.layers, config_.window, limits)};
 
-    const int64_t pages_per_sequence = plan.kv.PagesFor(max_model_len);
-    int64_t num_pages = pages_per_sequence * limits.max_num_seqs;
     for (int rank = 0; rank < std::ssize(shards_); ++rank) {
       const Shard& shard = shards_[rank];
-      const int num_threads = resources_[rank].num_threads;
-      const RankPlan& added = plan.ranks.emplace_back(
-          RankPlan{.shard = shard,
-                   .num_threads = num_threads,
-                   .weights_bytes = WeightsBytes(config_, shard, plan.weight_dtype),
-                   .workspace = Workspace(config_, shards_, rank, num_threads, limits, plan.kv),
-                   .page_bytes =
-                       plan.kv_format.bytes() * shard.kv_heads.size() * plan.kv.layers_per_page()});
-      ASSIGN_OR_RETURN(const int64_t kv_bytes,
-                       KvBytes(rank, added, pages_per_sequence * added.page_bytes, max_model_len));
-      num_pages = std::min(num_pages, kv_bytes / added.page_bytes);
+      plan.ranks.push_back({.shard = shard,
+                            .num_threads = resources_[rank].num_threads,
+                            .weights_bytes = WeightsBytes(config_, shard, plan.weight_dtype),
+                            .page_bytes = plan.kv_format.bytes() * shard.kv_heads.size() *
+                                          plan.kv.layers_per_page()});
+    }
+
+    int64_t num_pages = int64_t{plan.kv.PagesFor(max_model_len)} * limits.max_num_seqs;
+    for (int rank = 0; rank < std::ssize(shards_); ++rank) {
+      plan.ranks[rank].workspace_bytes = plan.device == Device::kCuda
+                                             ? CudaWorkspace(plan, rank).total_bytes
+                                             : CpuWorkspace(plan, rank).total_bytes();
+      ASSIGN_OR_RETURN(const int64_t kv_bytes, KvBytes(plan, rank));
+      num_pages = std::min(num_pages, kv_bytes / plan.ranks[rank].page_bytes);
     }
     plan.num_pages =
         static_cast<int>(std::min<int64_t>(num_pages, std::numeric_limits<int>::max()));
@@ -73,8 +91,10 @@ class Planner {
 
  private:
   // What `rank` may spend on KV, which must hold one sequence.
-  absl::StatusOr<int64_t> KvBytes(int rank, const RankPlan& plan, int64_t sequence_bytes,
-                                  int max_model_len) const {
+  absl::StatusOr<int64_t> KvBytes(const JobPlan& job, int rank) const {
+    const RankPlan& plan = job.ranks[rank];
+    const int max_model_len = job.limits.max_model_len;
+    const int64_t sequence_bytes = job.kv.PagesFor(max_model_len) * plan.page_bytes;
     const std::optional<int64_t> chosen = options_.kv_cache_memory_bytes;
     if (chosen && *chosen < sequence_bytes) {
       return absl::OutOfRangeError(absl::StrCat(
@@ -82,18 +102,24 @@ class Planner {
           " of KV on rank ", rank, ", but --kv-cache-memory-bytes is ", FormatBytes(*chosen),
           "; raise it, or lower --max-model-len"));
     }
-    const auto budget = static_cast<int64_t>(kUsableShareOfMemory *
-                                             static_cast<double>(resources_[rank].memory_bytes));
-    const int64_t left = budget - plan.weights_bytes - plan.workspace.total_bytes();
-    if (const int64_t needed = chosen.value_or(sequence_bytes); needed > left) {
-      return absl::OutOfRangeError(absl::StrCat(
-          "the model does not fit: rank ", rank, " has ", FormatBytes(budget), " for ",
-          FormatBytes(plan.weights_bytes), " of weights, ",
-          FormatBytes(plan.workspace.total_bytes()), " of workspace and ", FormatBytes(needed),
-          " of KV; use more memory, or lower ",
-          chosen ? "--kv-cache-memory-bytes" : "--max-model-len", " or --max-num-batched-tokens"));
-    }
-    return chosen.value_or(left);
+    const RankResources& has = resources_[rank];
+    const int64_t free = has.memory_bytes - has.unavailable_bytes;
+    const int64_t budget = std::min(
+        free, static_cast<int64_t>(kUsableShareOfMemory * static_cast<double>(has.memory_bytes)));
+    const int64_t working_bytes = plan.workspace_bytes + OverheadBytes(job);
+    const int64_t left = budget - plan.weights_bytes - working_bytes;
+    const int64_t needed = chosen.value_or(sequence_bytes);
+    if (needed <= left) return chosen.value_or(left);
+
+    const bool crowded = budget == free;
+    return absl::OutOfRangeError(absl::StrCat(
+        "the model does not fit: rank ", rank, " has ", FormatBytes(budget),
+        crowded ? " free" : " to use", " of ", FormatBytes(has.memory_bytes), ", and needs ",
+        FormatBytes(plan.weights_bytes), " for weights, ", FormatBytes(working_bytes),
+        " to work in and ", FormatBytes(needed), " for KV; ",
+        crowded ? "stop what else uses the GPU, " : "",
+        job.device == Device::kCuda ? "use more GPUs with -np" : "use more memory", ", or lower ",
+        chosen ? "--kv-cache-memory-bytes" : "--max-model-len", " or --max-num-batched-tokens"));
   }
 
   const ModelConfig& config_;
@@ -104,10 +130,13 @@ class Planner {
 
 }  // namespace
 
+int JobPlan::LogitsWidth() const {
+  int width = 0;
+  for (const RankPlan& rank : ranks) width = std::max(width, rank.shard.vocab.size());
+  return RoundUp(width, 64);
+}
+
 absl::Status CheckJob(const ModelConfig& config, const EngineOptions& options, int num_ranks) {
-  if (options.device == Device::kCuda) {
-    return absl::UnimplementedError("this version has no CUDA back end; use --device cpu");
-  }
   if (config.head_dim > kMaxHeadDim) {
     return absl::UnimplementedError(absl::StrCat("the model's head_dim is ", config.head_dim,
                                                  "; the largest supported is ", kMaxHeadDim));

@@ -11,26 +11,27 @@
 #include "worker/plan/kv_layout.h"
 #include "worker/plan/options.h"
 #include "worker/plan/shard.h"
-#include "worker/plan/workspace.h"
 
 namespace lockstep {
 
-// A rank's share of its host.
+// A rank's GPU, or its share of its host.
 struct RankResources {
   int64_t memory_bytes;
   int num_threads;
+  int64_t unavailable_bytes = 0;  // Of a GPU's memory, what is in use already.
 };
 
 struct RankPlan {
   Shard shard;
   int num_threads;
   int64_t weights_bytes;
-  Workspace workspace;
+  int64_t workspace_bytes;
   int64_t page_bytes;
 };
 
 struct JobPlan {
   ModelConfig config;
+  Device device;
   Precision precision;
   DType weight_dtype;
   KvBlockFormat kv_format;
@@ -38,8 +39,12 @@ struct JobPlan {
   KvLayout kv;
   int num_pages;  // On every rank; enough for one sequence of max_model_len.
   std::vector<RankPlan> ranks;
+
+  // The stride of every rank's logits: the widest shard of the vocabulary, in whole 256 bytes.
+  int LogitsWidth() const;
 };
 
+// Plans for GPUs if `options.device` is kCuda, else for CPUs.
 // Without an explicit max_model_len, takes the model's or else the longest that fits. Fails with
 // kOutOfRange if the model does not fit.
 absl::StatusOr<JobPlan> PlanJob(const ModelConfig& config, const EngineOptions& options,

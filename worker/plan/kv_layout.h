@@ -42,12 +42,14 @@ class KvLayout {
 
   const std::vector<Group>& groups() const { return groups_; }
   const Layer& layer(int index) const { return layers_[index]; }
+  const Group& GroupOf(int layer) const { return groups_[layers_[layer].group]; }
   int layers_per_page() const { return layers_per_page_; }
 
   // The most pages that a sequence holds at any time on its way to `num_tokens`.
   int PagesFor(int num_tokens) const;
 
   // Every rank keeps a page table, with a row for each slot (a running sequence).
+  int entries_per_slot() const { return entries_per_slot_; }
   int64_t TableSize() const { return int64_t{num_slots_} * entries_per_slot_; }
   int64_t TableIndex(int slot, const Group& group, int block) const {
     return int64_t{slot} * entries_per_slot_ + group.first_entry + block % group.num_entries;

@@ -9,9 +9,9 @@ namespace lockstep {
 enum class Device : uint8_t { kAuto, kCpu, kCuda };
 
 enum class Precision : uint8_t {
-  kAuto,      // Weights as stored; KV in bf16.
+  kAuto,      // bf16, except that a CPU keeps weights as they are stored.
   kBFloat16,  // Weights and KV in bf16.
-  kFloat32,   // Nothing is rounded. Weights stay as stored, since widening them is exact.
+  kFloat32,   // Nothing is rounded. A CPU keeps weights as stored, since widening them is exact.
 };
 
 enum class LoadFormat : uint8_t { kSafetensors, kDummy };
@@ -25,6 +25,8 @@ struct EngineOptions {
   int max_num_seqs = 256;
   int max_num_batched_tokens = 2048;
   std::optional<int64_t> kv_cache_memory_bytes;  // Of each rank.
+  bool enforce_eager = false;                    // No CUDA graphs.
+  int distributed_timeout_seconds = 120;         // For each phase of starting NCCL.
 };
 
 }  // namespace lockstep

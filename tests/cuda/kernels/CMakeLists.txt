@@ -1,7 +1,9 @@
 # The same objects test the kernels on the emulator and, outside CTest, on a GPU.
 add_library(cuda_kernel_tests OBJECT
   attention_test.cc
+  matmul_test.cc
   probes_test.cc
+  rows_test.cc
 
   sampler_test.cc
 )

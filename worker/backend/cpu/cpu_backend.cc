@@ -20,30 +20,31 @@ namespace lockstep {
 namespace {
 
 // Runs a step to its end inside Launch. Activations are fp32.
-class CpuBackend final : public Backend {
+class CpuBackend final : public Backend, private Operations {
  public:
   CpuBackend(const JobPlan& job, int rank, const CpuKernels& kernels,
              std::unique_ptr<Exchange> exchange, Arena weights, Arena workspace, Arena cache)
       : job_(job),
         rank_(job.ranks[rank]),
+        sizes_(job, rank),
         kernels_(kernels),
         exchange_(std::move(exchange)),
         weights_(std::move(weights)),
         workspace_(std::move(workspace)),
         pool_(rank_.num_threads),
-        matmul_(kernels, pool_, workspace_.Take<float>(rank_.workspace.matmul_input)),
-        attention_(job, rank_, kernels, pool_, workspace_, std::move(cache)),
-        head_(job, rank, kernels, pool_, matmul_, *exchange_, workspace_) {
-    for (int i = 0; i < kNumBuffers; ++i) {
-      buffers_[i] = {workspace_.Take<float>(rank_.workspace.buffers[i]).data(),
-                     rank_.workspace.widths[i]};
+        matmul_(kernels, pool_, workspace_.Take<float>(sizes_.matmul_input)),
+        attention_(job, rank_, sizes_, kernels, pool_, workspace_, std::move(cache)),
+        head_(job, rank, sizes_, kernels, pool_, matmul_, *exchange_, workspace_) {
+    for (const Buffer buffer : kBuffers) {
+      buffers_[buffer] = {workspace_.Take<float>(sizes_.buffers[buffer]).data(),
+                          sizes_.widths[buffer]};
     }
     CHECK_EQ(workspace_.bytes_left(), 0) << "the plan counts workspace that nothing uses";
     places_.reserve(job.limits.max_num_tokens);
   }
 
   std::string Describe() const override {
-    return absl::StrCat(kernels_.name, ", ", pool_.num_threads(),
+    return absl::StrCat("cpu, ", kernels_.name, ", ", pool_.num_threads(),
                         pool_.num_threads() == 1 ? " thread" : " threads");
   }
 
@@ -82,10 +83,14 @@ class CpuBackend final : public Backend {
     return vector.data();
   }
 
+  absl::Status WarmUp(Forward /*forward*/) override {
+    CHECK_EQ(weights_.bytes_left(), 0) << "the plan counts weights that were not loaded";
+    return absl::OkStatus();
+  }
+
   int pipeline_depth() const override { return 1; }
 
-  void Launch(const StepPlan& plan, absl::FunctionRef<void()> forward) override {
-    CHECK_EQ(weights_.bytes_left(), 0) << "the plan counts weights that were not loaded";
+  void Launch(const StepPlan& plan, Forward forward) override {
     CHECK_LE(plan.num_rows(), job_.limits.max_num_tokens);
     places_.clear();
     for (const auto& [slot, positions] : plan.chunks) {
@@ -97,7 +102,7 @@ class CpuBackend final : public Backend {
     }
     attention_.BeginStep(plan, places_);
     plan_ = &plan;
-    forward();
+    forward(*this);
     plan_ = nullptr;
   }
 
@@ -107,7 +112,7 @@ class CpuBackend final : public Backend {
     const Rows partial = Outbox();
     const Range vocab = rank_.shard.vocab;
     ForEachRow([&](int row) {
-      std::fill_n(rows(Buffer::kResidual)[row], partial.stride, 0.0F);
+      std::fill_n(buffers_[Buffer::kResidual][row], partial.stride, 0.0F);
       const std::span<float> embedding(partial[row], partial.stride);
       if (const TokenId token = head_.token(places_[row]); vocab.contains(token)) {
         UnpackRow(table, token - vocab.begin, embedding.data());
@@ -120,7 +125,7 @@ class CpuBackend final : public Backend {
   }
 
   void MatMul(Buffer in, const Linear& linear, Buffer out) override {
-    Multiply(in, {.weight = linear.weight, .bias = linear.bias}, rows(out));
+    Multiply(in, {.weight = linear.weight, .bias = linear.bias}, buffers_[out]);
   }
 
   void GatedMatMul(Buffer in, const Linear& gate, const Linear& up, Buffer out) override {
@@ -130,11 +135,11 @@ class CpuBackend final : public Backend {
               .gate = gate.weight,
               .gate_bias = gate.bias,
               .activation = job_.config.activation},
-             rows(out));
+             buffers_[out]);
   }
 
   void Attend(Buffer qkv, const AttentionLayer& layer, Buffer out) override {
-    attention_.Attend(rows(qkv), layer, rows(out));
+    attention_.Attend(buffers_[qkv], layer, buffers_[out]);
   }
 
   void MatMulReduce(Buffer in, const Linear& linear, const BlockEnd& end) override {
@@ -143,15 +148,14 @@ class CpuBackend final : public Backend {
   }
 
   void ReadOut(Buffer in, const PackedMatrix& head) override {
-    head_.ReadOut(*plan_, places_, rows(in), head);
+    head_.ReadOut(*plan_, places_, buffers_[in], head);
   }
 
  private:
   int num_rows() const { return static_cast<int>(places_.size()); }
-  Rows rows(Buffer buffer) const { return buffers_[static_cast<int>(buffer)]; }
 
   // For this rank's share of a sum that is as wide as the residual.
-  Rows Outbox() { return {exchange_->outbox<float>(), rows(Buffer::kResidual).stride}; }
+  Rows Outbox() { return {exchange_->outbox<float>(), buffers_[Buffer::kResidual].stride}; }
 
   void ForEachRow(absl::FunctionRef<void(int row)> visit) {
     pool_.RunRanges(num_rows(), kRowsPerThread, [&](Range range) {
@@ -163,17 +167,17 @@ class CpuBackend final : public Backend {
     product.num_tokens = num_rows();
     product.out = out.data;
     product.out_stride = out.stride;
-    matmul_.Run([&](int row) { return rows(in)[row]; }, product);
+    matmul_.Run([&](int row) { return buffers_[in][row]; }, product);
   }
 
   void ReduceAddNorm(const BlockEnd& end) {
-    const int64_t stride = rows(Buffer::kResidual).stride;
+    const int64_t stride = buffers_[Buffer::kResidual].stride;
     const int size = job_.config.hidden_size;
     const float epsilon = job_.config.norm_epsilon;
     exchange_->Share(num_rows() * stride * int64_t{sizeof(float)});
     ForEachRow([&](int row) {
-      float* residual = rows(Buffer::kResidual)[row];
-      float* normed = rows(Buffer::kNormed)[row];  // Scratch until the last line.
+      float* residual = buffers_[Buffer::kResidual][row];
+      float* normed = buffers_[Buffer::kNormed][row];  // Scratch until the last line.
       const float* sum = exchange_->inbox<float>(0) + row * stride;
       for (int rank = 1; rank < std::ssize(job_.ranks); ++rank) {
         kernels_.add(sum, exchange_->inbox<float>(rank) + row * stride, size, normed);
@@ -190,6 +194,7 @@ class CpuBackend final : public Backend {
 
   const JobPlan& job_;
   const RankPlan& rank_;
+  const CpuWorkspace sizes_;
   const CpuKernels& kernels_;
   std::unique_ptr<Exchange> exchange_;
   Arena weights_;
@@ -198,7 +203,7 @@ class CpuBackend final : public Backend {
   ParallelMatMul matmul_;
   PagedAttention attention_;
   OutputHead head_;
-  std::array<Rows, kNumBuffers> buffers_;
+  PerBuffer<Rows> buffers_;
 
   // The step being launched.
   const StepPlan* plan_ = nullptr;
@@ -209,10 +214,11 @@ class CpuBackend final : public Backend {
 
 absl::StatusOr<std::unique_ptr<Backend>> CreateCpuBackend(const JobPlan& job, World& world) {
   const RankPlan& rank = job.ranks[world.rank()];
-  ASSIGN_OR_RETURN(auto exchange, Exchange::Create(world, rank.workspace.exchange_bytes));
+  const CpuWorkspace sizes(job, world.rank());
+  ASSIGN_OR_RETURN(auto exchange, Exchange::Create(world, sizes.exchange_bytes));
   ASSIGN_OR_RETURN(const CpuKernels* kernels, ChooseCpuKernels(job.precision));
   ASSIGN_OR_RETURN(Arena weights, Arena::Reserve(rank.weights_bytes));
-  ASSIGN_OR_RETURN(Arena workspace, Arena::Reserve(rank.workspace.private_bytes));
+  ASSIGN_OR_RETURN(Arena workspace, Arena::Reserve(sizes.private_bytes));
   ASSIGN_OR_RETURN(Arena cache, Arena::Reserve(job.num_pages * rank.page_bytes));
   return std::make_unique<CpuBackend>(job, world.rank(), *kernels, std::move(exchange),
                                       std::move(weights), std::move(workspace), std::move(cache));

@@ -6,11 +6,13 @@
 
 namespace lockstep {
 
-OutputHead::OutputHead(const JobPlan& job, int rank, const CpuKernels& kernels, ThreadPool& pool,
-                       ParallelMatMul& matmul, Exchange& exchange, Arena& workspace)
+OutputHead::OutputHead(const JobPlan& job, int rank, const CpuWorkspace& sizes,
+                       const CpuKernels& kernels, ThreadPool& pool, ParallelMatMul& matmul,
+                       Exchange& exchange, Arena& workspace)
     : job_(job),
       rank_(rank),
-      sizes_(job.ranks[rank].workspace),
+      sizes_(sizes),
+      logits_width_(job.LogitsWidth()),
       kernels_(kernels),
       pool_(pool),
       matmul_(matmul),
@@ -26,7 +28,7 @@ void OutputHead::ReadOut(const StepPlan& plan, std::span<const RowPlace> places,
   const int vocab_size = job_.config.vocab_size;
   results_.clear();
   for (std::span<const Readout> rest = plan.readouts; !rest.empty();) {
-    const int num_rows = std::min(static_cast<int>(rest.size()), kLogitsTileRows);
+    const int num_rows = std::min(static_cast<int>(rest.size()), CpuWorkspace::kLogitsTileRows);
     const std::span<const Readout> tile = rest.first(num_rows);
     rest = rest.subspan(num_rows);
     ShareLogits(tile, hidden, weight);
@@ -66,15 +68,15 @@ void OutputHead::ShareLogits(std::span<const Readout> tile, Rows hidden,
               {.num_tokens = static_cast<int>(tile.size()),
                .weight = weight,
                .out = exchange_.outbox<float>(),
-               .out_stride = sizes_.logits_width});
-  exchange_.Share(std::ssize(tile) * sizes_.logits_width * int64_t{sizeof(float)});
+               .out_stride = logits_width_});
+  exchange_.Share(std::ssize(tile) * logits_width_ * int64_t{sizeof(float)});
 }
 
 void OutputHead::GatherLogits(int row_in_tile, std::span<float> out) const {
   for (int rank = 0; rank < std::ssize(job_.ranks); ++rank) {
     const Range vocab = job_.ranks[rank].shard.vocab;
-    std::copy_n(exchange_.inbox<float>(rank) + int64_t{row_in_tile} * sizes_.logits_width,
-                vocab.size(), &out[vocab.begin]);
+    std::copy_n(exchange_.inbox<float>(rank) + int64_t{row_in_tile} * logits_width_, vocab.size(),
+                &out[vocab.begin]);
   }
   const ModelConfig& config = job_.config;
   if (config.logit_cap != 0) kernels_.soft_cap(config.logit_cap, config.vocab_size, out.data());

@@ -9,7 +9,7 @@
 #include "worker/backend/cpu/rows.h"
 #include "worker/base/arena.h"
 #include "worker/base/thread_pool.h"
-#include "worker/plan/job_plan.h"
+#include "worker/plan/cpu_workspace.h"
 #include "worker/plan/step_plan.h"
 
 namespace lockstep {
@@ -20,8 +20,8 @@ namespace lockstep {
 class OutputHead {
  public:
   // Takes its tables from `workspace`. The other references must outlive it.
-  OutputHead(const JobPlan& job, int rank, const CpuKernels& kernels, ThreadPool& pool,
-             ParallelMatMul& matmul, Exchange& exchange, Arena& workspace);
+  OutputHead(const JobPlan& job, int rank, const CpuWorkspace& sizes, const CpuKernels& kernels,
+             ThreadPool& pool, ParallelMatMul& matmul, Exchange& exchange, Arena& workspace);
 
   // The token of a sequence at some position: an input, or a sample that waits to become one.
   TokenId& token(RowPlace place) { return History(place.slot)[place.position]; }
@@ -38,7 +38,8 @@ class OutputHead {
 
   const JobPlan& job_;
   const int rank_;
-  const Workspace& sizes_;
+  const CpuWorkspace& sizes_;
+  const int logits_width_;
   const CpuKernels& kernels_;
   ThreadPool& pool_;
   ParallelMatMul& matmul_;

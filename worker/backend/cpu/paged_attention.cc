@@ -7,17 +7,18 @@
 
 namespace lockstep {
 
-PagedAttention::PagedAttention(const JobPlan& job, const RankPlan& rank, const CpuKernels& kernels,
-                               ThreadPool& pool, Arena& workspace, Arena cache)
+PagedAttention::PagedAttention(const JobPlan& job, const RankPlan& rank, const CpuWorkspace& sizes,
+                               const CpuKernels& kernels, ThreadPool& pool, Arena& workspace,
+                               Arena cache)
     : job_(job),
       rank_(rank),
       kernels_(kernels),
       pool_(pool),
       cache_(std::move(cache)),
       pages_(cache_.Take<std::byte>(job.num_pages * rank.page_bytes).data()),
-      page_table_(workspace.Take<int32_t>(rank.workspace.page_table)) {
+      page_table_(workspace.Take<int32_t>(sizes.page_table)) {
   for (Rows& rotations : rotations_) {
-    rotations = {workspace.Take<float>(rank.workspace.rotations).data(), job.config.head_dim};
+    rotations = {workspace.Take<float>(sizes.rotations).data(), job.config.head_dim};
   }
 }
 
@@ -102,7 +103,7 @@ void PagedAttention::RotateAndCache(float* qkv, int row, const AttentionLayer& l
   for (int head = 0; head < num_heads; ++head) rotate(qkv + head * head_dim, layer.query_norm);
 
   const auto [slot, position] = places_[row];
-  const int64_t page = PageOffset(slot, GroupOf(layer.layer), position / kBlockTokens);
+  const int64_t page = PageOffset(slot, job_.kv.GroupOf(layer.layer), position / kBlockTokens);
   const int token = position % kBlockTokens;
   for (int head = 0; head < num_kv_heads; ++head) {
     float* key = keys + head * head_dim;
@@ -122,7 +123,7 @@ void PagedAttention::AttendRun(const QueryRun& run, Rows qkv, int layer, Rows ou
     queries[query - run.queries.begin] = {qkv[row] + column, places_[row].position,
                                           out[row] + column};
   }
-  const KvLayout::Group& group = GroupOf(layer);
+  const KvLayout::Group& group = job_.kv.GroupOf(layer);
   kernels_.attend({.queries = queries.data(),
                    .num_queries = run.queries.size(),
                    .scale = job_.config.score_scale,
@@ -132,10 +133,6 @@ void PagedAttention::AttendRun(const QueryRun& run, Rows qkv, int layer, Rows ou
                    .page_bytes = rank_.page_bytes,
                    .pages = &page_table_[job_.kv.TableIndex(places_[run.first_row].slot, group, 0)],
                    .num_pages = group.num_entries});
-}
-
-const KvLayout::Group& PagedAttention::GroupOf(int layer) const {
-  return job_.kv.groups()[job_.kv.layer(layer).group];
 }
 
 int64_t PagedAttention::PageOffset(int slot, const KvLayout::Group& group, int block) const {

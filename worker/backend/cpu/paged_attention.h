@@ -9,7 +9,7 @@
 #include "worker/backend/cpu/rows.h"
 #include "worker/base/arena.h"
 #include "worker/base/thread_pool.h"
-#include "worker/plan/job_plan.h"
+#include "worker/plan/cpu_workspace.h"
 
 namespace lockstep {
 
@@ -17,8 +17,8 @@ namespace lockstep {
 class PagedAttention {
  public:
   // Takes its tables from `workspace`. The other references must outlive it.
-  PagedAttention(const JobPlan& job, const RankPlan& rank, const CpuKernels& kernels,
-                 ThreadPool& pool, Arena& workspace, Arena cache);
+  PagedAttention(const JobPlan& job, const RankPlan& rank, const CpuWorkspace& sizes,
+                 const CpuKernels& kernels, ThreadPool& pool, Arena& workspace, Arena cache);
 
   // Does once what all layers of the step share. `places` must last until the step ends.
   void BeginStep(const StepPlan& plan, std::span<const RowPlace> places);
@@ -40,7 +40,6 @@ class PagedAttention {
   void RotateAndCache(float* qkv, int row, const AttentionLayer& layer);
   void AttendRun(const QueryRun& run, Rows qkv, int layer, Rows out) const;
 
-  const KvLayout::Group& GroupOf(int layer) const;
   int64_t PageOffset(int slot, const KvLayout::Group& group, int block) const;
   std::byte* InFirstPage(int layer, int kv_head) const;
 

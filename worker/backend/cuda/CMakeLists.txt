@@ -6,3 +6,20 @@ lockstep_library(cuda_probes
 
     probe_sampler.cc
   PUBLIC lockstep::base lockstep::cuda_headers)
+
+add_library(lockstep_cuda_backend OBJECT
+  blas.cc cuda_backend.cc kernel_choice.cc module.cc nccl_comm.cc operations.cc runtime.cc
+  step_inputs.cc weight_store.cc)
+target_link_libraries(lockstep_cuda_backend PUBLIC lockstep::cluster lockstep::cuda_probes)
+
+# lockstep_cuda_module(TARGET FOLDER LIBRARY...) links the back end into FOLDER/liblockstep_cuda.so.
+function(lockstep_cuda_module target folder)
+  add_library(${target} MODULE)
+  target_link_libraries(${target}
+    PRIVATE lockstep_cuda_backend lockstep::cuda_probes ${ARGN})
+  target_link_options(${target} PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME lockstep_cuda LIBRARY_OUTPUT_DIRECTORY ${folder})
+endfunction()
+
+lockstep_cuda_module(cuda_module ${PROJECT_BINARY_DIR}/lib
+  lockstep::cuda_kernels CUDA::cudart_static CUDA::cublasLt NCCL::nccl)

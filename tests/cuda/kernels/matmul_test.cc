@@ -1,0 +1,107 @@
+#include "kernels/cuda/matmul.h"
+
+#include <cmath>
+#include <numbers>
+
+#include <gtest/gtest.h>
+
+#include "tests/cuda/kernels/test_matrix.h"
+
+namespace lockstep::cuda {
+namespace {
+
+using enum DType;
+
+double Activate(Activation activation, double x) {
+  if (activation == Activation::kSilu) return x / (1 + std::exp(-x));
+  return 0.5 * x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
+}
+
+struct Case {
+  DType dtype;
+  DType out_dtype;
+  int num_tokens, num_outputs, depth;
+  bool gated, biased;
+  Activation activation = Activation::kSilu;
+};
+
+class MatMulTest : public testing::TestWithParam<Variant> {};
+
+TEST_P(MatMulTest, AtAwkwardSizes) {
+  std::mt19937 random(1);
+  for (const Case& c : {Case{kBFloat16, kBFloat16, 1, 32, 32, false, false},
+                        Case{kBFloat16, kFloat32, 8, 96, 160, false, true},
+                        Case{kBFloat16, kBFloat16, 9, 64, 800, false, true},
+                        Case{kBFloat16, kFloat32, 16, 32, 96, false, false},
+                        Case{kBFloat16, kBFloat16, 2, 32, 2080, true, false},
+                        Case{kBFloat16, kBFloat16, 13, 64, 224, true, true, Activation::kGeluTanh},
+                        Case{kFloat32, kFloat32, 5, 32, 64, true, true}}) {
+    const TestMatrix input(c.dtype, c.num_tokens, c.depth, random);
+    const TestMatrix weight(c.dtype, c.num_outputs, c.depth, random, 0.2F);
+    const TestMatrix gate(c.dtype, c.num_outputs, c.depth, random, 0.2F);
+    const TestMatrix biases(kFloat32, 2, c.num_outputs, random);
+    const TestMatrix out(c.out_dtype, c.num_tokens, c.num_outputs + 32, random);
+    SkinnyMatMul(GetParam(),
+                 {.dtype = c.dtype,
+                  .input = input.view(),
+                  .num_tokens = c.num_tokens,
+                  .num_outputs = c.num_outputs,
+                  .depth = c.depth,
+                  .weight = weight.view().data,
+                  .bias = c.biased ? biases.floats() : nullptr,
+                  .gate = c.gated ? gate.view().data : nullptr,
+                  .gate_bias = c.gated && c.biased ? biases.floats() + c.num_outputs : nullptr,
+                  .activation = c.activation,
+                  .out = out.view(),
+                  .out_dtype = c.out_dtype},
+                 nullptr);
+
+    const Table result = out.Read();
+    for (int token = 0; token < c.num_tokens; ++token) {
+      for (int n = 0; n < c.num_outputs; ++n) {
+        double value = c.biased ? biases[0][n] : 0;
+        double gate_value = c.biased ? biases[1][n] : 0;
+        for (int k = 0; k < c.depth; ++k) {
+          value += double{input[token][k]} * weight[n][k];
+          gate_value += double{input[token][k]} * gate[n][k];
+        }
+        if (c.gated) value *= Activate(c.activation, gate_value);
+        ASSERT_NEAR(result[token][n], value, Rounding(c.out_dtype, value) + c.depth * 0x1p-23)
+            << c.num_tokens << " x " << c.num_outputs << " x " << c.depth;
+      }
+      ASSERT_EQ(result[token][c.num_outputs], out[token][c.num_outputs]);
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Variants, MatMulTest, testing::Values(Variant::kFast, Variant::kPlain));
+
+TEST(FinishMatMul, AddsBiasesAndGates) {
+  std::mt19937 random(2);
+  constexpr int kOutputs = 544;
+  for (const DType dtype : {kBFloat16, kFloat32}) {
+    for (const bool gated : {false, true}) {
+      const TestMatrix values(dtype, 3, kOutputs, random);
+      const TestMatrix gates(dtype, 3, kOutputs, random, 120);  // Far into both tails.
+      const TestMatrix bias(kFloat32, 1, kOutputs, random);
+      FinishMatMul({.dtype = dtype,
+                    .num_tokens = 3,
+                    .num_outputs = kOutputs,
+                    .bias = bias.floats(),
+                    .gate = gated ? gates.view().data : nullptr,
+                    .gate_bias = gated ? bias.floats() : nullptr,
+                    .out = values.view()},
+                   gates.view(), nullptr);
+      const Table result = values.Read();
+      for (int i = 0; i < 3 * kOutputs; ++i) {
+        const auto [token, n] = std::div(i, kOutputs);
+        double expected = double{values[token][n]} + bias[0][n];
+        if (gated) expected *= Activate(Activation::kSilu, double{gates[token][n]} + bias[0][n]);
+        ASSERT_NEAR(result[token][n], expected, Rounding(dtype, expected));
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace lockstep::cuda

@@ -1,0 +1,116 @@
+"""The real programs on emulated GPUs: the choice of device, and what goes wrong with one."""
+
+import json
+
+import grpc
+import pytest
+
+from tests.e2e.harness import (
+    BUILD,
+    MODELS,
+    TIMEOUT,
+    assert_refused,
+    descendants,
+    is_alive,
+    lockstep,
+)
+
+EMULATED = BUILD / "tests" / "emulated"
+pytestmark = pytest.mark.skipif(not EMULATED.exists(), reason="built without the CUDA toolkit")
+
+MODEL = MODELS / "qwen3"
+SMALL = ("--max-model-len", 64, "--max-num-seqs", 2, "--max-num-batched-tokens", 32)
+REQUEST = ("--raw", "--prompt", "Once upon a time", "--max-tokens", 6, "--temperature", 0, "--json")
+
+
+@pytest.fixture(autouse=True)
+def gpus(monkeypatch):
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(EMULATED))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+
+
+def run(*flags):
+    return lockstep("run", MODEL, *SMALL, *REQUEST, *flags)
+
+
+def assert_same_answer(result, expected, tolerance):
+    assert result.returncode == 0, result.stderr
+    logprobs = pytest.approx(expected["logprobs"], abs=tolerance)
+    assert json.loads(result.stdout) == expected | {"logprobs": logprobs}
+
+
+@pytest.fixture(scope="module")
+def on_cpu():
+    return json.loads(run("--device", "cpu", "--dtype", "float32").stdout)
+
+
+@pytest.mark.parametrize("flags", [(), ("--enforce-eager",)])
+def test_auto_takes_the_gpus(on_cpu, flags):
+    result = run("-np", 2, "--dtype", "float32", *flags)
+    assert "--device auto chose CUDA" in result.stderr
+    assert_same_answer(result, on_cpu, 2e-4)
+
+
+def test_ranks_stay_inside_the_inherited_list(serve):
+    server = serve(MODEL, *SMALL, "-np", 2, env={"CUDA_VISIBLE_DEVICES": "5,3,1"})
+    assert [rank["device"] for rank in server.endpoint["ranks"]] == ["5", "3"]
+    assert server.stop() == 0
+
+
+def test_auto_says_why_it_takes_the_cpu(monkeypatch):
+    monkeypatch.setenv("LOCKSTEP_EMULATED_GPUS", "0")
+    result = run()
+    assert result.returncode == 0
+    assert "chose the CPU: the NVIDIA driver shows no GPU" in result.stderr
+    assert_refused(run("--device", "cuda"), 2, "no GPU")
+
+
+def test_auto_warns_if_it_cannot_use_a_gpu_that_is_there(monkeypatch, tmp_path):
+    (tmp_path / "libcuda.so.1").symlink_to(EMULATED / "libcuda.so.1")
+    (tmp_path / "liblockstep_cuda.so").write_text("not a library")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    result = run()
+    assert result.returncode == 0
+    assert "warning: --device auto chose the CPU: this host has an NVIDIA driver" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "exit_code", "text"),
+    [
+        ("GPUS", "1", 2, "2 ranks need a GPU each, but only 1 can be seen; use -np 1"),
+        ("ARCH", "75", 1, "is sm_75; lockstep needs sm_80"),
+        ("DRIVER", "11080", 1, "the NVIDIA driver supports CUDA 11.8"),
+        ("FREE_MEMORY", str(512 << 20), 3, "has 512.0 MiB free"),
+        ("FAULT", "nccl_init", 1, "NCCL did not connect the ranks within 1s"),
+        ("FAULT", "nccl_freeze", 1, "NCCL_P2P_DISABLE=1"),
+        ("FAULT", "nccl_scramble", 1, "wrong values"),
+    ],
+)
+def test_an_unfit_machine_gets_one_line(monkeypatch, setting, value, exit_code, text):
+    monkeypatch.setenv(f"LOCKSTEP_EMULATED_{setting}", value)
+    timeout = 1 if value in ("nccl_init", "nccl_freeze") else TIMEOUT
+    assert_refused(run("-np", 2, "--distributed-timeout-seconds", timeout), exit_code, text)
+
+
+def test_a_wrong_kernel_is_replaced_by_its_twin(monkeypatch):
+    monkeypatch.setenv("LOCKSTEP_EMULATED_FAULT", "mma")
+    faulty = run()
+    for kernel in ("MATMUL", "PREFILL", "DECODE"):
+        assert f"THE FAST {kernel} KERNEL GIVES WRONG RESULTS" in faulty.stderr
+    monkeypatch.delenv("LOCKSTEP_EMULATED_FAULT")
+    monkeypatch.setenv("LOCKSTEP_CUDA_KERNELS", "plain")
+    assert_same_answer(faulty, json.loads(run().stdout), 1e-5)
+    monkeypatch.delenv("LOCKSTEP_CUDA_KERNELS")
+    assert "WRONG" not in run().stderr
+
+
+def test_an_asynchronous_nccl_error_ends_the_job(serve, pb):
+    server = serve(MODEL, *SMALL, "-np", 2, env={"LOCKSTEP_EMULATED_FAULT": "nccl_error:100"})
+    job = descendants(server.process.pid)
+    request = pb.GenerateRequest(prompt="Hi", sampling={"ignore_eos": True})
+    with pytest.raises(grpc.RpcError) as error:
+        server.stub.Generate(request, timeout=TIMEOUT)
+    assert error.value.code() == grpc.StatusCode.UNAVAILABLE
+    assert server.process.wait(TIMEOUT) == 1
+    assert "lockstep: rank 1: NCCL failed" in server.log
+    assert not any(map(is_alive, job))

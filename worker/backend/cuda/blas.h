@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cublasLt.h>
+
+#include <cstddef>
+#include <span>
+
+#include <absl/status/statusor.h>
+
+#include "kernels/cuda/matmul.h"
+#include "worker/backend/cuda/runtime.h"
+
+namespace lockstep::cuda {
+
+// cuBLASLt, for batches too large for our own matmul.
+class Blas {
+ public:
+  // `scratch` is device memory, aligned to 256 bytes as all operands must be.
+  static absl::StatusOr<Blas> Create(std::span<std::byte> scratch);
+
+  // out = input * weight^T, with no bias or gate.
+  absl::Status Multiply(const MatMulParams& product, cudaStream_t stream) const;
+
+ private:
+  Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
+  Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> operation_;
+  Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy> preference_;
+  std::span<std::byte> scratch_;
+};
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,260 @@
+#include "worker/backend/cuda/cuda_backend.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include <glog/logging.h>
+
+#include "worker/backend/cuda/operations.h"
+#include "worker/backend/cuda/weight_store.h"
+#include "worker/base/status.h"
+
+namespace lockstep::cuda {
+namespace {
+
+constexpr int kPipelineDepth = 2;
+
+// Decode steps are padded to one of these. Up to 16 rows the padding is free, and beyond that it is
+// at most a third.
+std::vector<int> GraphBatchSizes(int max_num_seqs) {
+  std::vector<int> sizes;
+  for (const int size : {1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256}) {
+    sizes.push_back(std::min(size, max_num_seqs));
+    if (size >= max_num_seqs) break;
+  }
+  return sizes;
+}
+
+// In the order of creation, so that each is destroyed before what it depends on.
+struct Resources {
+  OwnedStream stream;
+  DeviceMemory workspace;
+  DeviceMemory cache;
+  std::optional<WeightStore> weights;
+  std::array<Staging, kPipelineDepth> mirrors;  // One for each step in flight.
+  std::optional<Blas> blas;
+  std::optional<NcclComm> comm;
+  std::map<int, OwnedGraph> graphs;  // By number of rows.
+};
+
+// Queues each step on one stream and returns, so the next is planned while it runs.
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(const JobPlan& job, const EngineOptions& options, const cudaDeviceProp& gpu,
+              World& world)
+      : job_(job),
+        options_(options),
+        gpu_(gpu),
+        world_(world),
+        rank_(world.rank()),
+        layout_(job, rank_) {}
+
+  // Freeing waits for the device, and NCCL for its peers; after a failure, or a start that was
+  // given up, either may take for ever. The process is about to exit anyway.
+  ~CudaBackend() override {
+    if (!status_.ok()) std::ignore = own_.release();
+  }
+
+  absl::Status Start() {
+    RETURN_IF_ERROR(world_.Agree(Allocate()));
+    return own_->comm->Connect(world_, workspace() + layout_.blas_scratch);
+  }
+
+  std::string Describe() const override {
+    return absl::StrCat(gpu_.name, ", sm_", gpu_.major, gpu_.minor);
+  }
+
+  PackedMatrix AllocateMatrix(int num_rows, int num_columns) override {
+    return own_->weights->AllocateMatrix(num_rows, num_columns);
+  }
+  absl::Status LoadRows(const MatrixSource& source, const PackedMatrix& matrix,
+                        int first_row) override {
+    return own_->weights->LoadRows(source, matrix, first_row);
+  }
+  const float* LoadVector(std::span<const float> values) override {
+    return own_->weights->LoadVector(values);
+  }
+
+  absl::Status WarmUp(Forward forward) override {
+    return status_ = world_.Agree(RunEveryShape(forward));
+  }
+
+  int pipeline_depth() const override { return kPipelineDepth; }
+
+  void Launch(const StepPlan& plan, Forward forward) override {
+    CHECK_LT(num_launched_ - num_waited_, kPipelineDepth);
+    const int turn = static_cast<int>(num_launched_++ % kPipelineDepth);
+    num_results_[turn] = plan.readouts.size();
+    if (status_.ok()) status_ = Enqueue(plan, own_->mirrors[turn], forward);
+  }
+
+  absl::StatusOr<std::span<const ReadoutResult>> Wait() override {
+    const int turn = static_cast<int>(num_waited_++ % kPipelineDepth);
+    const Staging& mirror = own_->mirrors[turn];
+    if (status_.ok()) {
+      status_ = own_->comm->Await([&] { return cudaEventQuery(mirror.done.get()); },
+                                  absl::InfiniteDuration());
+    }
+    RETURN_IF_ERROR(status_);
+    return std::span<const ReadoutResult>(At<ReadoutResult>(mirror.memory.get(), layout_.results),
+                                          num_results_[turn]);
+  }
+
+ private:
+  cudaStream_t stream() const { return own_->stream.get(); }
+  std::byte* workspace() const { return own_->workspace.get(); }
+
+  absl::Status Allocate() {
+    ASSIGN_OR_RETURN(const KernelChoice kernels, ChooseKernels(job_));
+    Resources& own = *own_;
+    ASSIGN_OR_RETURN(own.stream, CreateStream());
+    ASSIGN_OR_RETURN(own.weights, WeightStore::Create(job_, rank_, stream()));
+    ASSIGN_OR_RETURN(own.workspace, AllocateOnDevice(layout_.total_bytes, "workspace"));
+    ASSIGN_OR_RETURN(own.cache,
+                     AllocateOnDevice(job_.num_pages * job_.ranks[rank_].page_bytes, "KV cache"));
+    for (Staging& mirror : own.mirrors) {
+      ASSIGN_OR_RETURN(mirror, Staging::Create(layout_.mirrored_bytes));
+    }
+    ASSIGN_OR_RETURN(own.blas,
+                     Blas::Create({workspace() + layout_.blas_scratch, CudaWorkspace::kBlasBytes}));
+    own.comm.emplace(stream(), absl::Seconds(options_.distributed_timeout_seconds));
+    operations_.emplace(OperationContext{job_, rank_, layout_, workspace(), own.cache.get(),
+                                         stream(), *own.blas, *own.comm, kernels,
+                                         gpu_.multiProcessorCount});
+    return FillWorkspace();
+  }
+
+  // Zeros for the padding and the kernels' counters, then the constants.
+  absl::Status FillWorkspace() {
+    RETURN_IF_ERROR(
+        ToStatus(cudaMemsetAsync(workspace(), 0, layout_.blas_scratch, stream()), "clear memory"));
+    const auto copy = [&]<typename T>(const std::vector<T>& values, int64_t offset) {
+      return ToStatus(cudaMemcpyAsync(workspace() + offset, values.data(),
+                                      values.size() * sizeof(T), cudaMemcpyHostToDevice, stream()),
+                      "copy");
+    };
+    std::vector<float> frequencies;
+    for (const Rope& rope : job_.config.rope) {
+      frequencies.insert(frequencies.end(), rope.frequencies.begin(), rope.frequencies.end());
+    }
+    RETURN_IF_ERROR(copy(frequencies, layout_.frequencies));
+    std::vector<Range> vocab_of_rank;
+    for (const RankPlan& rank : job_.ranks) vocab_of_rank.push_back(rank.shard.vocab);
+    return copy(vocab_of_rank, layout_.vocab_of_rank);
+  }
+
+  // Kernels load, and NCCL connects, at their first use. So before the server is ready, each size
+  // of decode step runs once, and so does a prefill of the most rows.
+  absl::Status RunEveryShape(Forward forward) {
+    RETURN_IF_ERROR(own_->weights->FinishLoading());
+    RETURN_IF_ERROR(RunEagerly(LongestPrefill(), 0, forward));
+    for (const int num_rows : GraphBatchSizes(job_.limits.max_num_seqs)) {
+      RETURN_IF_ERROR(RunEagerly({}, num_rows, forward));
+      if (options_.enforce_eager) continue;
+      ASSIGN_OR_RETURN(own_->graphs[num_rows], Capture(forward));
+    }
+    return own_->comm->AwaitStream();
+  }
+
+  // Slot 0 and the first pages are free, since no request has come yet.
+  StepPlan LongestPrefill() const {
+    const int length = std::min(job_.limits.max_num_tokens, job_.limits.max_model_len);
+    StepPlan plan = {.chunks = {{0, {0, length}}},
+                     .tokens = std::vector<TokenId>(length),
+                     .readouts = {{.row = length - 1}}};
+    for (const KvLayout::Group& group : job_.kv.groups()) {
+      for (int block = 0; block < CeilDiv(length, kBlockTokens); ++block) {
+        plan.pages.push_back({job_.kv.TableIndex(0, group, block), std::ssize(plan.pages)});
+      }
+    }
+    return plan;
+  }
+
+  absl::Status RunEagerly(const StepPlan& plan, int num_rows, Forward forward) {
+    RETURN_IF_ERROR(BeginStep(plan, num_rows, own_->mirrors[0]));
+    RETURN_IF_ERROR(Issue(forward));
+    return own_->comm->AwaitStream();
+  }
+
+  // Records the operations for the shape of the step that was begun last.
+  absl::StatusOr<OwnedGraph> Capture(Forward forward) {
+    constexpr char kAction[] = "capture a graph (--enforce-eager does without)";
+    RETURN_IF_ERROR(
+        ToStatus(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeThreadLocal), kAction));
+    const absl::Status issued = Issue(forward);
+    cudaGraph_t graph = nullptr;
+    const cudaError_t ended = cudaStreamEndCapture(stream(), &graph);
+    const Owned<cudaGraph_t, cudaGraphDestroy> recording(graph);
+    RETURN_IF_ERROR(issued);
+    RETURN_IF_ERROR(ToStatus(ended, kAction));
+
+    cudaGraphExec_t executable = nullptr;
+    RETURN_IF_ERROR(ToStatus(cudaGraphInstantiateWithFlags(&executable, graph, 0), kAction));
+    OwnedGraph owned(executable);
+    RETURN_IF_ERROR(ToStatus(cudaGraphUpload(executable, stream()), kAction));
+    return owned;
+  }
+
+  absl::Status Enqueue(const StepPlan& plan, const Staging& mirror, Forward forward) {
+    const auto graph = own_->graphs.lower_bound(plan.num_rows());
+    if (IsDecodeStep(plan) && graph != own_->graphs.end()) {
+      RETURN_IF_ERROR(BeginStep(plan, graph->first, mirror));
+      RETURN_IF_ERROR(ToStatus(cudaGraphLaunch(graph->second.get(), stream()), "launch a graph"));
+    } else {
+      RETURN_IF_ERROR(BeginStep(plan, plan.num_rows(), mirror));
+      RETURN_IF_ERROR(Issue(forward));
+    }
+    if (!plan.readouts.empty()) {
+      RETURN_IF_ERROR(ToStatus(
+          cudaMemcpyAsync(mirror.memory.get() + layout_.results, workspace() + layout_.results,
+                          plan.readouts.size() * sizeof(ReadoutResult), cudaMemcpyDeviceToHost,
+                          stream()),
+          "copy results"));
+    }
+    return ToStatus(cudaEventRecord(mirror.done.get(), stream()), "record an event");
+  }
+
+  absl::Status BeginStep(const StepPlan& plan, int num_rows, const Staging& mirror) {
+    ASSIGN_OR_RETURN(const StepShape shape, UploadStep(plan, num_rows, layout_, mirror.memory.get(),
+                                                       workspace(), stream()));
+    operations_->BeginStep(shape);
+    return ToStatus(cudaGetLastError(), "launch a kernel");
+  }
+
+  absl::Status Issue(Forward forward) {
+    forward(*operations_);
+    RETURN_IF_ERROR(operations_->status());
+    return ToStatus(cudaGetLastError(), "launch a kernel");
+  }
+
+  const JobPlan& job_;
+  const EngineOptions options_;
+  const cudaDeviceProp gpu_;
+  World& world_;
+  const int rank_;
+  const CudaWorkspace layout_;
+  std::unique_ptr<Resources> own_ = std::make_unique<Resources>();
+  std::optional<CudaOperations> operations_;
+
+  int64_t num_launched_ = 0;
+  int64_t num_waited_ = 0;
+  std::array<size_t, kPipelineDepth> num_results_ = {};
+  absl::Status status_ = absl::FailedPreconditionError("not warmed up");  // Then the first failure.
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Backend>> CreateCudaBackend(const JobPlan& job,
+                                                           const EngineOptions& options,
+                                                           const cudaDeviceProp& gpu,
+                                                           World& world) {
+  auto backend = std::make_unique<CudaBackend>(job, options, gpu, world);
+  RETURN_IF_ERROR(backend->Start());
+  return backend;
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include "kernels/cuda/kernels.h"
+#include "worker/plan/job_plan.h"
+
+namespace lockstep::cuda {
+
+struct KernelChoice {
+  Variant matmul = Variant::kPlain;
+  Variant prefill = Variant::kPlain;
+  Variant decode = Variant::kPlain;
+  Variant sampler = Variant::kPlain;
+};
+
+// Each fast kernel that suits the job and agrees with its plain twin on this GPU.
+// LOCKSTEP_CUDA_KERNELS=plain asks for the twins, and runs no fast kernel at all.
+absl::StatusOr<KernelChoice> ChooseKernels(const JobPlan& job);
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,95 @@
+// The CUDA module's one entry point.
+
+#include <utility>
+
+#include <absl/strings/str_format.h>
+
+#include "kernels/cuda/step.h"
+#include "worker/backend/cuda/cuda_backend.h"
+#include "worker/backend/cuda/runtime.h"
+#include "worker/backend/gpu.h"
+#include "worker/base/status.h"
+
+namespace lockstep::cuda {
+namespace {
+
+std::string VersionText(int version) {
+  return absl::StrFormat("%d.%d", version / 1000, version % 1000 / 10);
+}
+
+absl::Status CheckDriver() {
+  int num_gpus = 0;
+  const cudaError_t error = cudaGetDeviceCount(&num_gpus);
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  if (error == cudaErrorNoDevice || error == cudaErrorStubLibrary || driver == 0) {
+    return absl::NotFoundError("the NVIDIA driver shows no GPU");
+  }
+  if (error == cudaErrorInsufficientDriver) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("the NVIDIA driver supports CUDA ", VersionText(driver),
+                     ", but lockstep was built with ", VersionText(CUDART_VERSION),
+                     "; upgrade the driver, or build with a toolkit that is no newer"));
+  }
+  return ToStatus(error, "start");
+}
+
+class CudaGpu final : public Gpu {
+ public:
+  absl::Status Open() {
+    RETURN_IF_ERROR(CheckDriver());
+    RETURN_IF_ERROR(ToStatus(cudaGetDeviceProperties(&properties_, 0), "describe the GPU"));
+    if (properties_.major < 8) {
+      return absl::FailedPreconditionError(
+          absl::StrCat(properties_.name, " is sm_", architecture(),
+                       "; lockstep needs sm_80 (an A100) or newer"));
+    }
+    const cudaError_t error = cudaSetDevice(0);
+    if (error == cudaErrorMemoryAllocation) {
+      return absl::OutOfRangeError(absl::StrCat(
+          properties_.name, " has no free memory even for a context; stop what else uses it"));
+    }
+    RETURN_IF_ERROR(ToStatus(error, "open the GPU"));
+    RETURN_IF_ERROR(CheckKernelsLoad());
+    return ToStatus(cudaMemGetInfo(&free_bytes_, &total_bytes_), "measure memory");
+  }
+
+  int64_t total_bytes() const override { return static_cast<int64_t>(total_bytes_); }
+  int64_t free_bytes() const override { return static_cast<int64_t>(free_bytes_); }
+
+  absl::StatusOr<std::unique_ptr<Backend>> CreateBackend(const JobPlan& job,
+                                                         const EngineOptions& options,
+                                                         World& world) const override {
+    return CreateCudaBackend(job, options, properties_, world);
+  }
+
+ private:
+  int architecture() const { return properties_.major * 10 + properties_.minor; }
+
+  absl::Status CheckKernelsLoad() const {
+    BeginStep({}, nullptr);  // An empty step.
+    const cudaError_t error = cudaGetLastError();
+    if (error != cudaErrorNoKernelImageForDevice && error != cudaErrorUnsupportedPtxVersion) {
+      return ToStatus(error, "launch a kernel");
+    }
+    return absl::FailedPreconditionError(
+        absl::StrCat("this build has no kernels for ", properties_.name,
+                     "; run scripts/build -DCMAKE_CUDA_ARCHITECTURES=", architecture()));
+  }
+
+  cudaDeviceProp properties_;
+  size_t total_bytes_ = 0;
+  size_t free_bytes_ = 0;
+};
+
+absl::StatusOr<std::unique_ptr<Gpu>> OpenGpu() {
+  auto gpu = std::make_unique<CudaGpu>();
+  RETURN_IF_ERROR(gpu->Open());
+  return gpu;
+}
+
+}  // namespace
+
+extern "C" [[gnu::visibility("default")]] const OpenGpuFunction lockstep_open_gpu = OpenGpu;
+
+}  // namespace lockstep::cuda

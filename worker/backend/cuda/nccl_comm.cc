@@ -1,0 +1,129 @@
+#include "worker/backend/cuda/nccl_comm.h"
+
+#include <algorithm>
+#include <vector>
+
+#include <absl/strings/str_replace.h>
+#include <absl/time/clock.h>
+
+#include "worker/base/status.h"
+#include "worker/base/wait.h"
+
+namespace lockstep::cuda {
+namespace {
+
+constexpr int kCheckCount = 256;
+
+constexpr char kAdvice[] =
+    "; NCCL_DEBUG=INFO shows more, and NCCL_P2P_DISABLE=1 avoids a broken path between GPUs";
+
+absl::Status NcclError(ncclResult_t result, ncclComm_t comm) {
+  if (result == ncclSuccess) return absl::OkStatus();
+  return absl::InternalError(
+      absl::StrCat("NCCL failed: ", ncclGetErrorString(result), " (",
+                   absl::StrReplaceAll(ncclGetLastError(comm), {{"\n", " "}}), ")", kAdvice));
+}
+
+absl::Status TimedOut(absl::string_view what, absl::Duration timeout) {
+  return absl::DeadlineExceededError(absl::StrCat(what, " within ", absl::FormatDuration(timeout),
+                                                  " (--distributed-timeout-seconds)", kAdvice));
+}
+
+}  // namespace
+
+absl::Status NcclComm::Connect(World& world, std::byte* scratch) {
+  rank_ = world.rank();
+  num_ranks_ = world.size();
+  if (num_ranks_ == 1) return absl::OkStatus();
+
+  ncclUniqueId id = {};
+  RETURN_IF_ERROR(world.Agree(NcclError(rank_ == 0 ? ncclGetUniqueId(&id) : ncclSuccess, nullptr)));
+  id = world.AllGatherValue(id)[0];
+
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  ncclComm_t comm = nullptr;
+  const ncclResult_t started = ncclCommInitRankConfig(&comm, num_ranks_, id, rank_, &config);
+  comm_.reset(comm);
+  RETURN_IF_ERROR(world.Agree(Finish(started)));
+  return world.Agree(CheckValues(scratch));
+}
+
+absl::Status NcclComm::CheckValues(std::byte* scratch) {
+  // A part for each rank to gather, then one to sum.
+  const auto value = [](int rank, int i) { return static_cast<float>(rank * kCheckCount + i + 1); };
+  std::vector<float> values(size_t{kCheckCount} * (num_ranks_ + 1));
+  std::vector<float> expected = values;
+  const int sums = num_ranks_ * kCheckCount;
+  for (int i = 0; i < kCheckCount; ++i) {
+    values[rank_ * kCheckCount + i] = values[sums + i] = value(rank_, i);
+    for (int rank = 0; rank < num_ranks_; ++rank) {
+      expected[rank * kCheckCount + i] = value(rank, i);
+      expected[sums + i] += value(rank, i);
+    }
+  }
+
+  auto* data = At<float>(scratch, 0);
+  const size_t bytes = values.size() * sizeof(float);
+  RETURN_IF_ERROR(ToStatus(
+      cudaMemcpyAsync(data, values.data(), bytes, cudaMemcpyHostToDevice, stream_), "copy"));
+  RETURN_IF_ERROR(AllReduce(data + sums, kCheckCount, DType::kFloat32));
+  RETURN_IF_ERROR(AllGather(data, kCheckCount));
+  RETURN_IF_ERROR(AwaitStream());  // First, since a copy to pageable memory waits with no limit.
+  RETURN_IF_ERROR(ToStatus(cudaMemcpy(values.data(), data, bytes, cudaMemcpyDeviceToHost), "copy"));
+  if (values == expected) return absl::OkStatus();
+  return absl::InternalError(absl::StrCat("NCCL's collectives gave wrong values", kAdvice));
+}
+
+absl::Status NcclComm::AllReduce(void* data, int64_t count, DType dtype) {
+  if (!comm_) return absl::OkStatus();
+  const ncclDataType_t type = dtype == DType::kFloat32 ? ncclFloat32 : ncclBfloat16;
+  return Finish(ncclAllReduce(data, data, count, type, ncclSum, comm_.get(), stream_));
+}
+
+absl::Status NcclComm::AllGather(float* all, int64_t count) {
+  if (!comm_) return absl::OkStatus();
+  return Finish(ncclAllGather(all + rank_ * count, all, count, ncclFloat32, comm_.get(), stream_));
+}
+
+absl::Status NcclComm::BroadcastFromRankZero(void* data, int64_t bytes) {
+  if (!comm_) return absl::OkStatus();
+  return Finish(ncclBroadcast(data, data, bytes, ncclUint8, 0, comm_.get(), stream_));
+}
+
+// Until a call has left the state of being in progress, its kernel may not be on the stream yet.
+absl::Status NcclComm::Finish(ncclResult_t result) const {
+  const absl::Time deadline = absl::Now() + timeout_;
+  if (result == ncclInProgress || result == ncclSuccess) {
+    WaitUntil([&] { return (result = State()) != ncclInProgress || absl::Now() > deadline; });
+  }
+  if (result == ncclInProgress) return TimedOut("NCCL did not connect the ranks", timeout_);
+  return NcclError(result, comm_.get());
+}
+
+ncclResult_t NcclComm::State() const {
+  ncclResult_t state = ncclSuccess;
+  const ncclResult_t result = comm_ ? ncclCommGetAsyncError(comm_.get(), &state) : ncclSuccess;
+  return result == ncclSuccess ? state : result;
+}
+
+absl::Status NcclComm::Await(absl::FunctionRef<cudaError_t()> query, absl::Duration timeout) const {
+  const absl::Time deadline = absl::Now() + timeout;
+  cudaError_t progress = cudaErrorNotReady;
+  ncclResult_t state = ncclSuccess;
+  WaitUntil([&] {
+    progress = query();
+    state = State();
+    return progress != cudaErrorNotReady || state != ncclSuccess || absl::Now() > deadline;
+  });
+  cudaGetLastError();  // A "not ready" may stay there, and be taken for the next launch's error.
+  RETURN_IF_ERROR(NcclError(state, comm_.get()));
+  if (progress == cudaErrorNotReady) return TimedOut("the GPUs did not answer", timeout);
+  return ToStatus(progress, "run a step");
+}
+
+absl::Status NcclComm::AwaitStream() const {
+  return Await([&] { return cudaStreamQuery(stream_); }, timeout_);
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,206 @@
+#include "worker/backend/cuda/operations.h"
+
+#include <algorithm>
+
+#include "kernels/cuda/attention.h"
+#include "kernels/cuda/rows.h"
+#include "kernels/cuda/sampler.h"
+#include "kernels/cuda/step.h"
+
+namespace lockstep::cuda {
+
+CudaOperations::CudaOperations(const OperationContext& context)
+    : c_(context),
+      layout_(context.layout),
+      shard_(context.job.ranks[context.rank].shard),
+      dtype_(context.job.weight_dtype),
+      rows_(At<RowInput>(layout_.rows)),
+      history_{At<TokenId>(layout_.token_table), context.job.limits.max_model_len},
+      partial_{At<void>(layout_.partial), layout_.widths[Buffer::kResidual]} {}
+
+void CudaOperations::BeginStep(const StepShape& shape) {
+  shape_ = shape;
+  cuda::BeginStep({.rows = rows_,
+                   .num_rows = shape.num_rows,
+                   .history = history_,
+                   .pages = At<PageEntry>(layout_.pages),
+                   .num_pages = shape.num_pages,
+                   .page_table = At<int32_t>(layout_.page_table)},
+                  c_.stream);
+}
+
+void CudaOperations::Embed(const PackedMatrix& table, float scale, Norm next) {
+  cuda::Embed({.dtype = dtype_,
+               .rows = rows_,
+               .num_rows = shape_.num_rows,
+               .history = history_,
+               .table = {table.data, table.columns},
+               .vocab = shard_.vocab,
+               .scale = scale,
+               .out = partial_},
+              c_.stream);
+  ReduceAddNorm({.next = next}, /*starts_residual=*/true);
+}
+
+void CudaOperations::MatMul(Buffer in, const Linear& linear, Buffer out) {
+  Multiply(Product(MatrixOf(in), linear, MatrixOf(out)));
+}
+
+void CudaOperations::GatedMatMul(Buffer in, const Linear& gate, const Linear& up, Buffer out) {
+  MatMulParams product = Product(MatrixOf(in), up, MatrixOf(out));
+  product.gate = gate.weight.data;
+  product.gate_bias = gate.bias;
+  product.activation = c_.job.config.activation;
+  Multiply(product);
+}
+
+void CudaOperations::Attend(Buffer qkv, const AttentionLayer& layer, Buffer out) {
+  const ModelConfig& config = c_.job.config;
+  const int group_size = config.num_heads / config.num_kv_heads;
+  const Heads heads = {shard_.heads.size(), shard_.kv_heads.size(), config.head_dim, group_size,
+                       shard_.heads.begin % group_size};
+  const KvCache cache = CacheOf(layer.layer);
+  const int kind = static_cast<int>(config.layers[layer.layer]);
+  RotateAndCache({.dtype = dtype_,
+                  .rows = rows_,
+                  .num_rows = shape_.num_rows,
+                  .qkv = MatrixOf(qkv),
+                  .heads = heads,
+                  .query_norm = layer.query_norm.weight,
+                  .key_norm = layer.key_norm.weight,
+                  .epsilon = config.norm_epsilon,
+                  .frequencies = At<float>(layout_.frequencies) + kind * config.head_dim / 2,
+                  .rope_scale = config.rope[kind].scale,
+                  .cache = cache},
+                 c_.stream);
+
+  AttentionParams params = {.dtype = dtype_,
+                            .qkv = MatrixOf(qkv),
+                            .out = MatrixOf(out),
+                            .rows = rows_,
+                            .heads = heads,
+                            .cache = cache,
+                            .scale = config.score_scale,
+                            .window = c_.job.kv.GroupOf(layer.layer).window,
+                            .tiles = At<QueryTile>(layout_.tiles),
+                            .num_tiles = shape_.num_decode_tiles,
+                            .scratch = At<void>(layout_.decode_scratch),
+                            .num_multiprocessors = c_.num_multiprocessors};
+  if (params.num_tiles > 0) AttendDecode(c_.kernels.decode, params, c_.stream);
+  params.tiles += shape_.num_decode_tiles;
+  params.num_tiles = shape_.num_prefill_tiles;
+  if (params.num_tiles > 0) AttendPrefill(c_.kernels.prefill, params, c_.stream);
+}
+
+void CudaOperations::MatMulReduce(Buffer in, const Linear& linear, const BlockEnd& end) {
+  Multiply(Product(MatrixOf(in), linear, partial_));
+  ReduceAddNorm(end, /*starts_residual=*/false);
+}
+
+void CudaOperations::ReadOut(Buffer in, const PackedMatrix& head) {
+  const int num_readouts = shape_.num_readouts;
+  if (num_readouts == 0) return;
+  const auto* readouts = At<Readout>(layout_.readouts);
+  auto* results = At<ReadoutResult>(layout_.results);
+
+  for (int first = 0; first < num_readouts; first += layout_.logits_tile_rows) {
+    const Range tile = {first, std::min(first + layout_.logits_tile_rows, num_readouts)};
+    Matrix hidden = MatrixOf(in);
+    if (!shape_.is_decode || first > 0) {
+      hidden.data = At<void>(layout_.head_input);
+      GatherRows({dtype_, readouts + first, tile.size(), MatrixOf(in), hidden}, c_.stream);
+    }
+    ReadOutTile(hidden, head, tile);
+  }
+  // Every rank has sampled, but unlike GPUs could round differently, so rank 0's choice counts.
+  if (status_.ok()) {
+    status_ = c_.comm.BroadcastFromRankZero(results, num_readouts * int64_t{sizeof(ReadoutResult)});
+  }
+  StoreSamples({readouts, results, num_readouts, rows_, history_}, c_.stream);
+}
+
+void CudaOperations::ReadOutTile(Matrix hidden, const PackedMatrix& head, Range readouts) {
+  const int width = c_.job.LogitsWidth();
+  const int64_t count = int64_t{readouts.size()} * width;
+  auto* logits = At<float>(layout_.logits);
+  MatMulParams product = Product(hidden, {head}, {logits + c_.rank * count, width});
+  product.num_tokens = readouts.size();
+  product.out_dtype = DType::kFloat32;
+  Multiply(product);
+  if (status_.ok()) status_ = c_.comm.AllGather(logits, count);
+
+  ReadLogits(c_.kernels.sampler,
+             {.readouts = At<Readout>(layout_.readouts) + readouts.begin,
+              .num_readouts = readouts.size(),
+              .rows = rows_,
+              .biases = At<LogitBias>(layout_.biases),
+              .history = history_,
+              .logits = logits,
+              .vocab_of_rank = At<Range>(layout_.vocab_of_rank),
+              .num_ranks = static_cast<int>(c_.job.ranks.size()),
+              .shard_width = width,
+              .vocab_size = c_.job.config.vocab_size,
+              .logit_cap = c_.job.config.logit_cap,
+              .scratch = At<void>(layout_.sampler_scratch),
+              .results = At<ReadoutResult>(layout_.results) + readouts.begin},
+             c_.stream);
+}
+
+Matrix CudaOperations::MatrixOf(Buffer buffer) const {
+  return {At<void>(layout_.buffers[buffer]), layout_.widths[buffer]};
+}
+
+KvCache CudaOperations::CacheOf(int layer) const {
+  const KvLayout& kv = c_.job.kv;
+  const KvLayout::Group& group = kv.GroupOf(layer);
+  const int first_block = kv.layer(layer).index_in_page * shard_.kv_heads.size();
+  return {.first_page = c_.cache + first_block * c_.job.kv_format.bytes(),
+          .page_bytes = c_.job.ranks[c_.rank].page_bytes,
+          .row_width = Padded(c_.job.config.head_dim),
+          .page_table = At<int32_t>(layout_.page_table) + group.first_entry,
+          .entries_per_slot = kv.entries_per_slot(),
+          .num_entries = group.num_entries};
+}
+
+MatMulParams CudaOperations::Product(Matrix in, const Linear& linear, Matrix out) const {
+  return {.dtype = dtype_,
+          .input = in,
+          .num_tokens = shape_.num_rows,
+          .num_outputs = linear.weight.rows,
+          .depth = linear.weight.columns,
+          .weight = linear.weight.data,
+          .bias = linear.bias,
+          .out = out,
+          .out_dtype = dtype_};
+}
+
+void CudaOperations::Multiply(const MatMulParams& product) {
+  if (product.num_tokens <= kMaxSkinnyTokens) {
+    return SkinnyMatMul(c_.kernels.matmul, product, c_.stream);
+  }
+  status_.Update(c_.blas.Multiply(product, c_.stream));
+  MatMulParams gate = product;
+  gate.weight = product.gate;
+  gate.out.data = At<void>(layout_.gates);
+  if (product.gate) status_.Update(c_.blas.Multiply(gate, c_.stream));
+  if (product.gate || product.bias) FinishMatMul(product, gate.out, c_.stream);
+}
+
+void CudaOperations::ReduceAddNorm(const BlockEnd& end, bool starts_residual) {
+  if (status_.ok()) {
+    status_ = c_.comm.AllReduce(partial_.data, int64_t{shape_.num_rows} * partial_.stride, dtype_);
+  }
+  AddNorm({.dtype = dtype_,
+           .num_rows = shape_.num_rows,
+           .size = c_.job.config.hidden_size,
+           .epsilon = c_.job.config.norm_epsilon,
+           .addend = partial_,
+           .post_norm = end.post.weight,
+           .residual = MatrixOf(Buffer::kResidual),
+           .starts_residual = starts_residual,
+           .next_norm = end.next.weight,
+           .normed = MatrixOf(Buffer::kNormed)},
+          c_.stream);
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstddef>
+
+#include <absl/status/status.h>
+
+#include "kernels/cuda/kernels.h"
+#include "kernels/cuda/matmul.h"
+#include "worker/backend/backend.h"
+#include "worker/backend/cuda/blas.h"
+#include "worker/backend/cuda/kernel_choice.h"
+#include "worker/backend/cuda/nccl_comm.h"
+#include "worker/backend/cuda/step_inputs.h"
+#include "worker/plan/cuda_workspace.h"
+
+namespace lockstep::cuda {
+
+// What the operations run on. It is all someone else's.
+struct OperationContext {
+  const JobPlan& job;
+  int rank;
+  const CudaWorkspace& layout;
+  std::byte* workspace;
+  std::byte* cache;
+  cudaStream_t stream;
+  const Blas& blas;
+  NcclComm& comm;
+  KernelChoice kernels;
+  int num_multiprocessors;
+};
+
+// Turns the decoder's operations into launches on one stream. It never waits, allocates or reads
+// device memory, so all that it does after BeginStep can be captured in a graph.
+class CudaOperations final : public Operations {
+ public:
+  explicit CudaOperations(const OperationContext& context);
+
+  // Enters an uploaded step in the tables, and makes it the one that operations act on.
+  void BeginStep(const StepShape& shape);
+
+  // The first failure of any operation. Once there is one, no more collectives are started.
+  const absl::Status& status() const { return status_; }
+
+  void Embed(const PackedMatrix& table, float scale, Norm next) override;
+  void MatMul(Buffer in, const Linear& linear, Buffer out) override;
+  void GatedMatMul(Buffer in, const Linear& gate, const Linear& up, Buffer out) override;
+  void Attend(Buffer qkv, const AttentionLayer& layer, Buffer out) override;
+  void MatMulReduce(Buffer in, const Linear& linear, const BlockEnd& end) override;
+  void ReadOut(Buffer in, const PackedMatrix& head) override;
+
+ private:
+  template <typename T>
+  T* At(int64_t offset) const {
+    return cuda::At<T>(c_.workspace, offset);
+  }
+  Matrix MatrixOf(Buffer buffer) const;
+  KvCache CacheOf(int layer) const;
+
+  MatMulParams Product(Matrix in, const Linear& linear, Matrix out) const;
+  void Multiply(const MatMulParams& product);
+  void ReduceAddNorm(const BlockEnd& end, bool starts_residual);
+  void ReadOutTile(Matrix hidden, const PackedMatrix& head, Range readouts);
+
+  const OperationContext c_;
+  const CudaWorkspace& layout_;
+  const Shard& shard_;
+  const DType dtype_;
+  const RowInput* const rows_;
+  const TokenTable history_;
+  const Matrix partial_;
+
+  StepShape shape_;
+  absl::Status status_;
+};
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include <absl/status/statusor.h>
+
+#include "worker/backend/gpu.h"
+#include "worker/cluster/world.h"
+#include "worker/plan/options.h"
+
+namespace lockstep {
+
+struct DeviceChoice {
+  std::unique_ptr<Gpu> gpu;  // Null for the CPU.
+  std::string reason;        // For rank 0's log; empty if the user chose.
+  bool passes_over_a_gpu = false;
+};
+
+// With kAuto, rank 0's GPU or lack of one decides for all. Collective: all ranks get the same kind
+// of device, or the same error.
+absl::StatusOr<DeviceChoice> ChooseDevice(World& world, Device wanted);
+
+}  // namespace lockstep

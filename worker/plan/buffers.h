@@ -1,0 +1,38 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "kernels/packed_matrix.h"
+#include "worker/checkpoint/model_config.h"
+#include "worker/plan/shard.h"
+
+namespace lockstep {
+
+// The activations that pass between the back end's operations; each has a row for each token.
+enum class Buffer : uint8_t {
+  kResidual,
+  kNormed,    // The residual, normalized for the next block.
+  kQkv,       // This rank's queries, keys and values; each of the three is padded.
+  kAttended,  // This rank's heads.
+  kFfn,       // This rank's part of the MLP's inner layer.
+};
+
+template <typename T>
+struct PerBuffer : std::array<T, 5> {
+  T& operator[](Buffer buffer) { return this->at(static_cast<int>(buffer)); }
+  const T& operator[](Buffer buffer) const { return this->at(static_cast<int>(buffer)); }
+};
+
+inline constexpr PerBuffer<Buffer> kBuffers = {
+    {Buffer::kResidual, Buffer::kNormed, Buffer::kQkv, Buffer::kAttended, Buffer::kFfn}};
+
+// In elements, padding included.
+inline PerBuffer<int> BufferWidths(const ModelConfig& config, const Shard& shard) {
+  const auto width = [&](Axis axis) { return Padded(shard.Slice(config, axis).size()); };
+  const int hidden = width(Axis::kHidden);
+  const int queries = width(Axis::kQueries);
+  return {{hidden, hidden, queries + 2 * width(Axis::kKeys), queries, width(Axis::kFfn)}};
+}
+
+}  // namespace lockstep

@@ -1,0 +1,33 @@
+#include "worker/plan/cpu_workspace.h"
+
+#include <algorithm>
+
+#include "kernels/sampling.h"
+#include "worker/base/arena.h"
+
+namespace lockstep {
+
+CpuWorkspace::CpuWorkspace(const JobPlan& job, int rank)
+    : widths(BufferWidths(job.config, job.ranks[rank].shard)) {
+  using enum Buffer;
+  const ModelConfig& config = job.config;
+  const int64_t rows = job.limits.max_num_tokens;
+  for (const Buffer buffer : kBuffers) buffers[buffer] = rows * widths[buffer];
+  matmul_input = std::max({buffers[kNormed], buffers[kAttended], buffers[kFfn]});
+  rotations = rows * config.head_dim;
+  page_table = job.kv.TableSize();
+  token_table = int64_t{job.limits.max_num_seqs} * job.limits.max_model_len;
+  sampler = 3 * int64_t{Padded(config.vocab_size)};  // A row of logits, and two of scratch.
+
+  const auto bytes = [](int64_t elements) { return Arena::Footprint(4 * elements); };
+  exchange_bytes =
+      std::max({bytes(buffers[kResidual]), bytes(int64_t{kLogitsTileRows} * job.LogitsWidth()),
+                Arena::Footprint(kLogitsTileRows * sizeof(ReadoutResult))});
+
+  private_bytes = bytes(matmul_input) + std::ssize(config.rope) * bytes(rotations) +
+                  bytes(page_table) + bytes(token_table) +
+                  bytes(job.ranks[rank].num_threads * sampler);
+  for (const int64_t elements : buffers) private_bytes += bytes(elements);
+}
+
+}  // namespace lockstep

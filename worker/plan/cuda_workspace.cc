@@ -1,0 +1,56 @@
+#include "worker/plan/cuda_workspace.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "kernels/cuda/attention.h"
+#include "kernels/cuda/sampler.h"
+#include "kernels/cuda/step.h"
+
+namespace lockstep {
+
+CudaWorkspace::CudaWorkspace(const JobPlan& job, int rank)
+    : widths(BufferWidths(job.config, job.ranks[rank].shard)),
+      // Enough that reading the head's weights again for each tile costs little.
+      logits_tile_rows(std::min(job.limits.max_num_tokens, 128)) {
+  using enum Buffer;
+  const auto take = [&](int64_t count, size_t element_bytes) {
+    const int64_t bytes = count * static_cast<int64_t>(element_bytes);
+    return std::exchange(total_bytes, total_bytes + RoundUp(bytes, kAlignment));
+  };
+  const ModelConfig& config = job.config;
+  const int64_t num_rows = job.limits.max_num_tokens;
+  const int64_t num_seqs = job.limits.max_num_seqs;
+  const int64_t num_ranks = std::ssize(job.ranks);
+
+  // Each sequence's chunk may end in part of a block, and in part of a tile.
+  rows = take(num_rows, sizeof(cuda::RowInput));
+  pages = take((num_rows / kBlockTokens + num_seqs) * std::ssize(job.kv.groups()),
+               sizeof(cuda::PageEntry));
+  tiles = take(num_rows / cuda::kMaxTileRows + num_seqs, sizeof(cuda::QueryTile));
+  readouts = take(num_rows, sizeof(Readout));
+  biases = take(num_seqs * kMaxLogitBiases, sizeof(LogitBias));
+  results = take(num_rows, sizeof(ReadoutResult));
+  mirrored_bytes = total_bytes;
+
+  page_table = take(job.kv.TableSize(), sizeof(int32_t));
+  token_table = take(num_seqs * job.limits.max_model_len, sizeof(TokenId));
+  frequencies = take(config.head_dim, sizeof(float));
+  vocab_of_rank = take(num_ranks, sizeof(Range));
+
+  const size_t element = ElementBytes(job.weight_dtype);
+  for (const Buffer buffer : kBuffers) {
+    buffers[buffer] =
+        take(num_rows * widths[buffer], buffer == kResidual ? sizeof(float) : element);
+  }
+  partial = take(num_rows * widths[kResidual], element);
+  gates = take(num_rows * widths[kFfn], element);
+  head_input = take(int64_t{logits_tile_rows} * widths[kNormed], element);
+  logits = take(num_ranks * logits_tile_rows * job.LogitsWidth(), sizeof(float));
+
+  sampler_scratch = take(cuda::SamplerScratchBytes(logits_tile_rows, config.vocab_size), 1);
+  decode_scratch = take(cuda::DecodeScratchBytes(config.head_dim), 1);
+  blas_scratch = take(kBlasBytes, 1);
+}
+
+}  // namespace lockstep

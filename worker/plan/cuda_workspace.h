@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+
+#include "worker/plan/buffers.h"
+#include "worker/plan/job_plan.h"
+
+namespace lockstep {
+
+// Where everything that a GPU rank needs for a step, besides weights and KV, lies within one
+// allocation. The addresses never change, so graphs can hold them.
+struct CudaWorkspace {
+  static constexpr int64_t kAlignment = 256;       // What cuBLASLt assumes.
+  static constexpr int64_t kBlasBytes = 32 << 20;  // What cuBLASLt wants on Hopper.
+
+  CudaWorkspace(const JobPlan& job, int rank);
+
+  PerBuffer<int> widths;
+  int logits_tile_rows;  // Logits are computed for this many rows at a time.
+
+  // Offsets in bytes. First what a step sends and gets back, which pinned memory mirrors.
+  int64_t rows;
+  int64_t pages;
+  int64_t tiles;
+  int64_t readouts;
+  int64_t biases;
+  int64_t results;
+  int64_t mirrored_bytes;
+
+  int64_t page_table;
+  int64_t token_table;
+  int64_t frequencies;  // [LayerKind][head_dim / 2]
+  int64_t vocab_of_rank;
+
+  PerBuffer<int64_t> buffers;  // The residual is fp32; the others have the weights' type.
+  int64_t partial;             // This rank's share of a sum over ranks.
+  int64_t gates;
+  int64_t head_input;
+  int64_t logits;  // All ranks'.
+
+  int64_t sampler_scratch;
+  int64_t decode_scratch;
+  int64_t blas_scratch;
+
+  int64_t total_bytes = 0;
+};
+
+}  // namespace lockstep
