@@ -3,9 +3,9 @@
 
 Each folder can be served as it is. Its reference.safetensors holds:
 
-  token_ids        I32  [T]     a prompt
-  logits           F32  [T, V]  from the saved weights, in fp32 with eager attention
-  bfloat16_logits  BF16 [T, V]  from transformers' own run in bf16
+  token_ids       I32 [T]     a prompt
+  logits          F32 [T, V]  from the saved weights, in fp32 with eager attention
+  bfloat16_error  F32 [1]     the most that transformers' own bf16 run differs from those
 
 Also writes tests/fixtures/configs/resolved.jsonl: how transformers reads each config.json beside
 it and each entry of variants.json.
@@ -303,12 +303,11 @@ def record_model(name: str) -> None:
         return logits.float()
 
     logits = run(load(folder))
-    bfloat16_logits = run(load(folder, dtype=torch.bfloat16))
-    bfloat16_error = (bfloat16_logits - logits).abs().max()
+    bfloat16_error = (run(load(folder, dtype=torch.bfloat16)) - logits).abs().max()
     reference = {
         "token_ids": token_ids.int(),
         "logits": logits,
-        "bfloat16_logits": bfloat16_logits.bfloat16(),
+        "bfloat16_error": bfloat16_error[None],
     }
     versions = f"transformers {transformers.__version__}, torch {torch.__version__}"
     save_file(reference, folder / "reference.safetensors", metadata={"recorded_with": versions})
@@ -370,17 +369,21 @@ def record_configs() -> None:
     (folder / "resolved.jsonl").write_text("\n".join(lines) + "\n")
 
 
+def set_up(num_threads: int) -> None:
+    logging: Any = transformers.logging
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    torch.set_grad_enabled(False)
+    torch.set_num_threads(num_threads)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--only", choices=[*MODELS, "configs"], help="record just this")
     only = parser.parse_args().only
-    logging: Any = transformers.logging
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    torch.set_grad_enabled(False)
-    torch.set_num_threads(1)
+    set_up(num_threads=1)
     for name in MODELS:
         if only in (None, name):
             record_model(name)

@@ -31,3 +31,4 @@ set_target_properties(lockstep_sanitized_kernels PROPERTIES EXPORT_COMPILE_COMMA
 
 add_subdirectory(kernels)
 add_subdirectory(backend)
+add_subdirectory(hardware)

@@ -1,0 +1,128 @@
+"""A job on the GPU, and a gRPC client for it."""
+
+import contextlib
+import json
+import os
+import shlex
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import grpc
+from google.protobuf import descriptor_pb2, message_factory
+
+from gpu_check.host import DESCRIPTORS, LOCKSTEP, WORKER, Command, Host
+
+# Descriptors, unlike generated code, suit whichever version of protobuf the host has.
+MESSAGES = message_factory.GetMessages(
+    list(descriptor_pb2.FileDescriptorSet.FromString(DESCRIPTORS.read_bytes()).file)
+)
+
+# Jobs that share a GPU must not each take what memory is free.
+SMALL_JOB = ["--max-model-len=512", "--max-num-seqs=24", "--kv-cache-memory-bytes=256MiB"]
+
+# NCCL refuses two ranks on one GPU unless they claim different hosts, and then needs sockets.
+AS_TWO_HOSTS = [
+    "NCCL_SOCKET_IFNAME=lo",
+    "NCCL_NET=Socket",
+    "NCCL_IB_DISABLE=1",
+    "NCCL_P2P_DISABLE=1",
+    "NCCL_SHM_DISABLE=1",
+    "NCCL_NVLS_ENABLE=0",
+    "NCCL_RAS_ENABLE=0",
+]
+
+
+class Client:
+    """Keyword arguments are the request's fields."""
+
+    def __init__(self, channel: Any, address: str) -> None:
+        self._channel = channel
+        self.address = address
+
+    def _method(self, kind: Any, name: str, messages: str) -> Any:
+        request, response = (
+            MESSAGES[f"lockstep.v1.{messages}{s}"] for s in ("Request", "Response")
+        )
+        path = f"/lockstep.v1.GenerateService/{name}"
+        return kind(path, request.SerializeToString, response.FromString), request
+
+    def start(self, name: str, **fields: Any) -> Any:
+        method, request = self._method(self._channel.unary_unary, name, name)
+        return method.future(request(**fields))
+
+    def call(self, name: str, **fields: Any) -> Any:
+        return self.start(name, **fields).result()
+
+    def stream(self, **fields: Any) -> Any:
+        method, request = self._method(self._channel.unary_stream, "GenerateStream", "Generate")
+        return method(request(**fields))
+
+
+def _two_ranks_on_one_gpu(arguments: Command) -> Command:
+    gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+
+    def rank(index: int) -> Command:
+        variables = [f"CUDA_VISIBLE_DEVICES={gpu},{gpu}", f"NCCL_HOSTID=rank{index}", *AS_TWO_HOSTS]
+        return ["-np", "1", "env", *variables, WORKER, *arguments]
+
+    options = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "pml", "ob1"]
+    return ["mpirun", *options, *rank(0), ":", *rank(1)]
+
+
+@contextlib.contextmanager
+def serve(host: Host, arguments: Command, *, share_gpu: bool = False) -> Iterator[Client]:
+    """Raises if the job does not start, falls back to a plain twin, or does not end cleanly.
+
+    With `share_gpu`, it has two ranks on one GPU.
+    """
+    folder = Path(tempfile.mkdtemp(dir="."))
+    endpoint_file = (folder / "endpoint.json").resolve()
+    arguments = [*arguments, "--device=cuda", "--grpc-port=0", f"--endpoint-file={endpoint_file}"]
+    command: Command = [LOCKSTEP, "serve", *arguments]
+    if share_gpu:
+        command = _two_ranks_on_one_gpu(arguments)
+    # Jobs run side by side: each gets a tag in the log, and its own folder for mpirun to clean.
+    print(f"[{folder.name}] $ {shlex.join(map(str, command))}\n", end="")
+    environment = {"NCCL_DEBUG": "WARN"} | host.environment() | {"TMPDIR": str(folder.resolve())}
+    process = subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env=environment,
+        text=True,
+        errors="replace",
+    )
+    lines: list[str] = []
+
+    def copy_log() -> None:
+        for line in process.stdout or ():
+            print(f"[{folder.name}] {line}", end="")
+            lines.append(line.strip())
+
+    copier = threading.Thread(target=copy_log)
+    copier.start()
+    while not endpoint_file.exists():
+        if not copier.is_alive():
+            ours = [line for line in lines if line.startswith(("lockstep", "F"))]
+            raise RuntimeError(f"the job did not start: {' '.join(ours[:1] or lines[-1:])}")
+        time.sleep(0.02)
+    endpoint = json.loads(endpoint_file.read_text())
+    try:
+        with grpc.insecure_channel(endpoint["grpc"], [("grpc.enable_http_proxy", 0)]) as channel:
+            yield Client(channel, endpoint["grpc"])
+    finally:
+        # mpirun cannot end a job in good order; rank 0 can.
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(endpoint["ranks"][0]["pid"] if share_gpu else process.pid, signal.SIGINT)
+        copier.join()
+        code = process.wait()
+    if fallbacks := [line for line in lines if "plain twin" in line]:
+        raise RuntimeError(fallbacks[0])
+    if code != 0:
+        raise RuntimeError(f"the job exited with {code}")

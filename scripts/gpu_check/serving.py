@@ -1,0 +1,69 @@
+"""The steps that use a server as its clients do."""
+
+import json
+from collections.abc import Iterator
+
+from gpu_check.host import LARGE_MODEL, LOCKSTEP, TINY_MODEL, Command, Host
+from gpu_check.runner import Row, failure, judge
+from gpu_check.server import SMALL_JOB, Client, serve
+
+# One stream of Llama-3.1-8B on an H100. Its PCIe card has too little bandwidth for this.
+TARGET_TOKENS_PER_SECOND = 155
+
+
+def round_trip(host: Host) -> Iterator[Row]:
+    with serve(host, [TINY_MODEL, *SMALL_JOB]) as client:
+        device = client.call("GetStatus").ranks[0].device
+        yield judge("status", device != "cpu", f"rank 0 is on device {device}")
+
+        messages = [{"role": "user", "content": "Hello world"}]
+        sampling = {"max_tokens": 16, "ignore_eos": True, "seed": 1, "top_k": 40, "top_p": 0.9}
+        whole = client.call("Generate", messages=messages, sampling=sampling)
+        yield judge("chat", len(whole.token_ids) == 16, f"{len(whole.token_ids)} tokens of 16")
+
+        pieces = list(client.stream(messages=messages, sampling=sampling))
+        streamed = [token for piece in pieces for token in piece.token_ids]
+        same = streamed == list(whole.token_ids) and "".join(p.text for p in pieces) == whole.text
+        yield judge("stream", same, f"{'the same' if same else 'another'} answer from that seed")
+
+        abandoned = client.stream(messages=messages, sampling=sampling | {"max_tokens": 400})
+        next(abandoned)
+        abandoned.cancel()
+        while client.call("GetStatus").num_kv_pages_used > 0:
+            continue
+        same = client.call("Generate", messages=messages, sampling=sampling).text == whole.text
+        yield judge("cancel", same, f"pages freed; then {'the same' if same else 'another'} answer")
+
+
+def _bench(host: Host, client: Client, num_ranks: int, streams: int) -> Row:
+    check = f"{num_ranks} GPU{'s' * (num_ranks > 1)}, {streams} stream{'s' * (streams > 1)}"
+    command: Command = [LOCKSTEP, "bench", "--json", f"--server={client.address}"]
+    command += [f"--concurrency={streams}", f"--requests={max(4, 2 * streams)}"]
+    command += ["--prompt-tokens=8", "--output-tokens=4"] if host.emulated else []
+    report = json.loads(host.output(command))
+    rate = report["decode_tokens_per_second"]["median"]
+    first_token_ms = report["time_to_first_token_ms"]["median"]
+    if host.emulated:
+        return judge(check, True, f"{report['requests']} requests at toy size")
+    if streams > 1:
+        return judge(
+            check, True, f"{report['output_tokens_per_second']:.0f} output tokens/s in all"
+        )
+    detail = f"{rate:.1f} tokens/s; first token after {first_token_ms:.1f} ms"
+    if num_ranks > 1 or "H100" not in host.gpus[0] or "PCIe" in host.gpus[0]:
+        return judge(check, True, detail)
+    target = TARGET_TOKENS_PER_SECOND
+    return judge(check, rate >= target, f"{detail}; the target is {target} tokens/s")
+
+
+def benchmark(host: Host) -> Iterator[Row]:
+    model: Command = (
+        [TINY_MODEL, *SMALL_JOB] if host.emulated else [LARGE_MODEL, "--max-model-len=4K"]
+    )
+    for num_ranks in (1, 2)[: len(host.gpus)]:
+        try:
+            with serve(host, [*model, "--load-format=dummy", "-np", str(num_ranks)]) as client:
+                for streams in (1, 2 if host.emulated else 64):
+                    yield _bench(host, client, num_ranks, streams)
+        except RuntimeError as error:
+            yield failure(f"{num_ranks} GPU{'s' * (num_ranks > 1)}", error)
