@@ -69,14 +69,12 @@ absl::StatusOr<StepShape> UploadStep(const StepPlan& plan, int num_rows,
     readouts.Add({.row = row});
   }
 
-  // Later tiles see more keys, so they go first, and the short ones fill the gaps at the end.
   const int num_decode_tiles = tiles.size();
   int first_row = 0;
   for (const Chunk& chunk : plan.chunks) {
     const int size = chunk.positions.size();
-    for (int end = size; size > 1 && end > 0; end -= kMaxTileRows) {
-      const int tile_rows = std::min(end, kMaxTileRows);
-      tiles.Add({first_row + end - tile_rows, tile_rows});
+    for (int done = 0; size > 1 && done < size; done += kMaxTileRows) {
+      tiles.Add({first_row + done, std::min(size - done, kMaxTileRows)});
     }
     first_row += size;
   }
