@@ -8,9 +8,18 @@ if(NOT LOCKSTEP_CUDA)
   return()
 endif()
 
-find_program(CMAKE_CUDA_COMPILER nvcc HINTS $ENV{CUDA_HOME}/bin PATHS /usr/local/cuda/bin)
+# Distributions ship an nvcc that is too old, and it must not hide a newer one or stop the build.
+function(lockstep_nvcc_is_recent result nvcc)
+  execute_process(COMMAND ${nvcc} --version OUTPUT_VARIABLE banner ERROR_QUIET)
+  if(NOT banner MATCHES "release ([0-9.]+)" OR CMAKE_MATCH_1 VERSION_LESS 12.4)
+    set(${result} FALSE PARENT_SCOPE)
+  endif()
+endfunction()
+
+find_program(CMAKE_CUDA_COMPILER nvcc
+  HINTS $ENV{CUDA_HOME}/bin PATHS /usr/local/cuda/bin VALIDATOR lockstep_nvcc_is_recent)
 if(NOT CMAKE_CUDA_COMPILER)
-  message(NOTICE "nvcc was not found: building for the CPU alone")
+  message(NOTICE "No nvcc of version 12.4 or newer was found: building for the CPU alone")
   return()
 endif()
 
