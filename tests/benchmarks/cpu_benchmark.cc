@@ -48,7 +48,7 @@ void Step(benchmark::State& state) {
           {.row = plan.num_rows() - 1, .target = kSampled, .sampling = {.temperature = 0}});
     }
     const auto run = [&] {
-      rank.Launch(plan);
+      CHECK(rank.Launch(plan).ok());
       CHECK(rank.Wait()->front().finite);
       ++plan.number;
     };
@@ -59,7 +59,7 @@ void Step(benchmark::State& state) {
         touch.chunks.push_back({slot, {position, position + 1}});
         touch.tokens.push_back(0);
       }
-      rank.Launch(touch);
+      CHECK(rank.Launch(touch).ok());
       CHECK(rank.Wait().ok());
       touch.Clear();
     }

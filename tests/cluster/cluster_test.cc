@@ -2,6 +2,7 @@
 #include "tests/support/thread_world.h"
 #include "worker/cluster/host.h"
 #include "worker/cluster/launcher_channel.h"
+#include "worker/cluster/watchdog.h"
 
 namespace lockstep {
 namespace {
@@ -21,6 +22,17 @@ TEST(World, AllRanksHearTheFirstFailure) {
                                 absl::InternalError("a longer story")};
     EXPECT_EQ(world.Agree(own[world.rank()]), absl::NotFoundError("rank 2: no file"));
   });
+}
+
+TEST(WatchdogDeathTest, EndsAProcessThatIsStuckAndNoOther) {
+  const auto hang = [] {
+    {
+      const Watchdog dismissed(absl::Hours(1), "too soon");
+    }
+    const Watchdog watchdog(absl::Milliseconds(1), "stuck");
+    absl::Notification().WaitForNotification();
+  };
+  EXPECT_EXIT(hang(), testing::ExitedWithCode(1), "^lockstep-worker: stuck\n$");
 }
 
 TEST(Host, RanksDivideIt) {

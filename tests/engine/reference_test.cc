@@ -34,7 +34,7 @@ void ScoreEverything(Rank& rank, RecordedLogits& recorded) {
     for (int row = 0; row < plan.num_rows(); ++row) {
       for (TokenId id = 0; id < job.config.vocab_size; ++id) plan.readouts.push_back({row, id, 0});
     }
-    rank.Launch(plan);
+    ASSERT_OK(rank.Launch(plan));
     const auto results = rank.Wait();
     for (size_t i = 0; i < plan.readouts.size(); ++i) {
       recorded.Compare(begin + plan.readouts[i].row, plan.readouts[i], (*results)[i]);

@@ -98,10 +98,11 @@ class Backend {
   // How many steps may be launched before the first is waited for.
   virtual int pipeline_depth() const = 0;
 
-  virtual void Launch(const StepPlan& plan, Forward forward) = 0;
+  // After an error from either of these the back end is of no more use, and other ranks may be
+  // stuck waiting for it.
+  virtual absl::Status Launch(const StepPlan& plan, Forward forward) = 0;
 
-  // The oldest launched step's results, one for each readout, valid until the next Launch. After
-  // an error the back end is of no more use, and other ranks may be stuck waiting for it.
+  // The oldest launched step's results, one for each readout, valid until the next Launch.
   virtual absl::StatusOr<std::span<const ReadoutResult>> Wait() = 0;
 };
 

@@ -1,4 +1,6 @@
-lockstep_library(cluster SOURCES host.cc launcher_channel.cc world.cc PUBLIC lockstep::plan)
+lockstep_library(cluster
+  SOURCES host.cc launcher_channel.cc watchdog.cc world.cc
+  PUBLIC lockstep::plan)
 
 # Apart, so that everything else links and runs without MPI.
 lockstep_library(mpi_world SOURCES mpi_world.cc PUBLIC lockstep::cluster PRIVATE MPI::MPI_C)

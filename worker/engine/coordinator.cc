@@ -57,7 +57,7 @@ absl::Status Coordinator::Step() {
       const absl::MutexLock lock(&mutex_);
       PublishLoad();
     }
-    rank_.Launch(plan_);
+    RETURN_IF_ERROR(rank_.Launch(plan_));
     if (scheduler_.num_steps_in_flight() < rank_.pipeline_depth()) return absl::OkStatus();
   }
   if (scheduler_.num_steps_in_flight() == 0) return absl::OkStatus();

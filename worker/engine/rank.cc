@@ -68,11 +68,11 @@ absl::StatusOr<std::unique_ptr<Rank>> Rank::Load(World& world, const std::filesy
   return rank;
 }
 
-void Rank::Launch(const StepPlan& plan) {
+absl::Status Rank::Launch(const StepPlan& plan) {
   plan.Serialize(message_);
   Send(Instruction::kLaunch);
-  decoder_->Launch(plan);
   ++num_steps_in_flight_;
+  return decoder_->Launch(plan);
 }
 
 // Followers wait of their own accord when the pipeline is full. Otherwise they must be told, or
@@ -97,7 +97,7 @@ absl::Status Rank::Follow() {
     if (instruction == Instruction::kLaunch) {
       plan.Deserialize(message_);
       CHECK_EQ(plan.number, next_number++) << "this rank has fallen out of step";
-      decoder_->Launch(plan);
+      RETURN_IF_ERROR(decoder_->Launch(plan));
       if (++num_steps_in_flight_ < pipeline_depth()) continue;
     }
     RETURN_IF_ERROR(WaitHere().status());

@@ -31,12 +31,13 @@ class Rank {
   const std::vector<RankInfo>& all_ranks() const { return all_ranks_; }
   int pipeline_depth() const { return backend_->pipeline_depth(); }
 
+  // After an error from any of the following, other ranks may be stuck: the process must exit.
+
   // On rank 0: starts a step on every rank; waits for the oldest; lets the followers return.
-  void Launch(const StepPlan& plan);
+  absl::Status Launch(const StepPlan& plan);
   absl::StatusOr<std::span<const ReadoutResult>> Wait();
   absl::Status DismissFollowers();
 
-  // After an error from Wait or from this, other ranks may be stuck: the process must exit.
   // On the others: runs rank 0's steps until it dismisses them.
   absl::Status Follow();
 

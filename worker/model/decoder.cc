@@ -21,8 +21,8 @@ absl::Status Decoder::WarmUp() {
   return backend_.WarmUp([this](Operations& ops) { Run(ops); });
 }
 
-void Decoder::Launch(const StepPlan& plan) {
-  backend_.Launch(plan, [this](Operations& ops) { Run(ops); });
+absl::Status Decoder::Launch(const StepPlan& plan) {
+  return backend_.Launch(plan, [this](Operations& ops) { Run(ops); });
 }
 
 void Decoder::Run(Operations& ops) const {

@@ -17,7 +17,7 @@ class Decoder {
   absl::Status WarmUp();
 
   // Starts a step; Backend::Wait gives its results.
-  void Launch(const StepPlan& plan);
+  absl::Status Launch(const StepPlan& plan);
 
  private:
   void Run(Operations& ops) const;

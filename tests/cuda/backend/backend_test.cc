@@ -36,7 +36,7 @@ void ScoreRecordedTokens(Rank& rank, RecordedLogits& recorded) {
         positions.push_back(position);
       }
     }
-    rank.Launch(plan);
+    ASSERT_OK(rank.Launch(plan));
     ASSERT_OK_AND_ASSIGN(const auto results, rank.Wait());
     for (int row = 0; row < plan.num_rows(); ++row) {
       recorded.Compare(positions[row], plan.readouts[row], results[row]);

@@ -90,7 +90,7 @@ class CpuBackend final : public Backend, private Operations {
 
   int pipeline_depth() const override { return 1; }
 
-  void Launch(const StepPlan& plan, Forward forward) override {
+  absl::Status Launch(const StepPlan& plan, Forward forward) override {
     CHECK_LE(plan.num_rows(), job_.limits.max_num_tokens);
     places_.clear();
     for (const auto& [slot, positions] : plan.chunks) {
@@ -104,6 +104,7 @@ class CpuBackend final : public Backend, private Operations {
     plan_ = &plan;
     forward(*this);
     plan_ = nullptr;
+    return absl::OkStatus();
   }
 
   absl::StatusOr<std::span<const ReadoutResult>> Wait() override { return head_.results(); }

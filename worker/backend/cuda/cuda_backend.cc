@@ -12,6 +12,7 @@
 #include "worker/backend/cuda/operations.h"
 #include "worker/backend/cuda/weight_store.h"
 #include "worker/base/status.h"
+#include "worker/cluster/watchdog.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -61,7 +62,8 @@ class CudaBackend final : public Backend {
 
   absl::Status Start() {
     RETURN_IF_ERROR(world_.Agree(Allocate()));
-    return own_->comm->Connect(world_, workspace() + layout_.blas_scratch);
+    return Together(
+        [&] { return own_->comm->Connect(world_, workspace() + layout_.blas_scratch); });
   }
 
   std::string Describe() const override {
@@ -79,26 +81,22 @@ class CudaBackend final : public Backend {
     return own_->weights->LoadVector(values);
   }
 
-  absl::Status WarmUp(Forward forward) override {
-    return status_ = world_.Agree(RunEveryShape(forward));
-  }
+  absl::Status WarmUp(Forward forward) override { return status_ = RunEveryShape(forward); }
 
   int pipeline_depth() const override { return kPipelineDepth; }
 
-  void Launch(const StepPlan& plan, Forward forward) override {
+  absl::Status Launch(const StepPlan& plan, Forward forward) override {
     CHECK_LT(num_launched_ - num_waited_, kPipelineDepth);
     const int turn = static_cast<int>(num_launched_++ % kPipelineDepth);
     num_results_[turn] = plan.readouts.size();
-    if (status_.ok()) status_ = Enqueue(plan, own_->mirrors[turn], forward);
+    return status_ = Enqueue(plan, own_->mirrors[turn], forward);
   }
 
   absl::StatusOr<std::span<const ReadoutResult>> Wait() override {
     const int turn = static_cast<int>(num_waited_++ % kPipelineDepth);
     const Staging& mirror = own_->mirrors[turn];
-    if (status_.ok()) {
-      status_ = own_->comm->Await([&] { return cudaEventQuery(mirror.done.get()); },
-                                  absl::InfiniteDuration());
-    }
+    status_ = own_->comm->Await([&] { return cudaEventQuery(mirror.done.get()); },
+                                absl::InfiniteDuration());
     RETURN_IF_ERROR(status_);
     return std::span<const ReadoutResult>(At<ReadoutResult>(mirror.memory.get(), layout_.results),
                                           num_results_[turn]);
@@ -121,6 +119,7 @@ class CudaBackend final : public Backend {
     }
     ASSIGN_OR_RETURN(own.blas,
                      Blas::Create({workspace() + layout_.blas_scratch, CudaWorkspace::kBlasBytes}));
+    RETURN_IF_ERROR(CheckBlas(*own.blas, stream()));
     own.comm.emplace(stream(), absl::Seconds(options_.distributed_timeout_seconds));
     operations_.emplace(OperationContext{job_, rank_, layout_, workspace(), own.cache.get(),
                                          stream(), *own.blas, *own.comm, kernels,
@@ -147,22 +146,38 @@ class CudaBackend final : public Backend {
     return copy(vocab_of_rank, layout_.vocab_of_rank);
   }
 
-  // Kernels load, and NCCL connects, at their first use. So before the server is ready, each size
-  // of decode step runs once, and so does a prefill of the most rows.
+  // A phase of start-up in which the ranks' GPUs wait for each other. NcclComm's deadline ends most
+  // freezes, but a kernel's first launch can block the very thread that polls for it.
+  absl::Status Together(absl::FunctionRef<absl::Status()> phase) {
+    constexpr absl::Duration kGrace = absl::Seconds(10);
+    const absl::Duration limit = 2 * absl::Seconds(options_.distributed_timeout_seconds) + kGrace;
+    const Watchdog frozen(limit, absl::StrCat("rank ", rank_, " has been stuck on its GPU for ",
+                                              absl::FormatDuration(limit), kNcclAdvice));
+    const absl::Status status = phase();
+    if (status.ok()) return world_.Agree(status);
+    // The others may be stuck waiting for this rank, and then only it can say why.
+    const Watchdog unheard(kGrace, absl::StrCat("rank ", rank_, ": ", status.message()));
+    return world_.Agree(status);
+  }
+
+  // Kernels load at their first use. So before the server is ready, each size of decode step runs,
+  // eagerly and as a graph, and so do prefills of a range of lengths.
   absl::Status RunEveryShape(Forward forward) {
-    RETURN_IF_ERROR(own_->weights->FinishLoading());
-    RETURN_IF_ERROR(RunEagerly(LongestPrefill(), 0, forward));
+    RETURN_IF_ERROR(world_.Agree(own_->weights->FinishLoading()));
     for (const int num_rows : GraphBatchSizes(job_.limits.max_num_seqs)) {
-      RETURN_IF_ERROR(RunEagerly({}, num_rows, forward));
+      RETURN_IF_ERROR(Together([&] { return RunEagerly({}, num_rows, forward); }));
       if (options_.enforce_eager) continue;
-      ASSIGN_OR_RETURN(own_->graphs[num_rows], Capture(forward));
+      RETURN_IF_ERROR(Together([&] { return CaptureAndReplay(own_->graphs[num_rows], forward); }));
     }
-    return own_->comm->AwaitStream();
+    int length = std::min(job_.limits.max_num_tokens, job_.limits.max_model_len);
+    do {
+      RETURN_IF_ERROR(Together([&] { return RunEagerly(Prefill(length), 0, forward); }));
+    } while ((length /= 2) >= 256);
+    return absl::OkStatus();
   }
 
   // Slot 0 and the first pages are free, since no request has come yet.
-  StepPlan LongestPrefill() const {
-    const int length = std::min(job_.limits.max_num_tokens, job_.limits.max_model_len);
+  StepPlan Prefill(int length) const {
     StepPlan plan = {.chunks = {{0, {0, length}}},
                      .tokens = std::vector<TokenId>(length),
                      .readouts = {{.row = length - 1}}};
@@ -181,7 +196,7 @@ class CudaBackend final : public Backend {
   }
 
   // Records the operations for the shape of the step that was begun last.
-  absl::StatusOr<OwnedGraph> Capture(Forward forward) {
+  absl::Status CaptureAndReplay(OwnedGraph& owner, Forward forward) {
     constexpr char kAction[] = "capture a graph (--enforce-eager does without)";
     RETURN_IF_ERROR(
         ToStatus(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeThreadLocal), kAction));
@@ -194,9 +209,9 @@ class CudaBackend final : public Backend {
 
     cudaGraphExec_t executable = nullptr;
     RETURN_IF_ERROR(ToStatus(cudaGraphInstantiateWithFlags(&executable, graph, 0), kAction));
-    OwnedGraph owned(executable);
-    RETURN_IF_ERROR(ToStatus(cudaGraphUpload(executable, stream()), kAction));
-    return owned;
+    owner.reset(executable);
+    RETURN_IF_ERROR(ToStatus(cudaGraphLaunch(executable, stream()), kAction));
+    return own_->comm->AwaitStream();
   }
 
   absl::Status Enqueue(const StepPlan& plan, const Staging& mirror, Forward forward) {

@@ -28,7 +28,6 @@ class DeviceArray {
   int size() const { return static_cast<int>(size_); }
 
   std::vector<T> Read() const {
-    Check(cudaGetLastError());
     Check(cudaDeviceSynchronize());
     std::vector<T> values(size_);
     Check(cudaMemcpy(values.data(), data_, size_ * sizeof(T), cudaMemcpyDeviceToHost));
@@ -37,7 +36,9 @@ class DeviceArray {
 
  private:
   static void Check(cudaError_t error) {
-    CHECK_EQ(error, cudaSuccess) << cudaGetErrorString(error);
+    CHECK_EQ(error, cudaSuccess)
+        << cudaGetErrorString(error)
+        << "; if a fast kernel is to blame, LOCKSTEP_CUDA_KERNELS=plain avoids it";
   }
 
   void* data_ = nullptr;

@@ -8,6 +8,8 @@
 #include <glog/logging.h>
 
 #include "kernels/cuda/attention.h"
+#include "kernels/random.h"
+#include "worker/backend/cuda/device_array.h"
 #include "worker/backend/cuda/probes.h"
 #include "worker/base/quote.h"
 #include "worker/base/status.h"
@@ -22,9 +24,9 @@ constexpr float kFloat32Tolerance = 1e-3F;
 Variant Compare(absl::string_view kernel, float tolerance,
                 absl::FunctionRef<std::vector<float>(Variant)> probe) {
   const auto close = [&](float fast, float plain) { return std::abs(fast - plain) <= tolerance; };
-  if (std::ranges::equal(probe(Variant::kFast), probe(Variant::kPlain), close)) {
-    return Variant::kFast;
-  }
+  const std::vector<float> fast = probe(Variant::kFast);
+  const bool launched = cudaGetLastError() == cudaSuccess;
+  if (launched && std::ranges::equal(fast, probe(Variant::kPlain), close)) return Variant::kFast;
   LOG(ERROR) << "THE FAST " << kernel << " KERNEL GIVES WRONG RESULTS ON THIS GPU. Its plain twin "
              << "is used instead, which is right but far slower; please report this";
   return Variant::kPlain;
@@ -48,8 +50,45 @@ absl::StatusOr<KernelChoice> ChooseKernels(const JobPlan& job) {
                              [&](Variant variant) { return ProbePrefill(variant, head_dim); });
     choice.decode = Compare("DECODE", kBFloat16Tolerance,
                             [&](Variant variant) { return ProbeDecode(variant, head_dim); });
+  } else {
+    LOG(WARNING)
+        << "attention will be slow: only head sizes 64, 128 and 256 have fast kernels, and "
+        << "this model's is " << head_dim;
   }
   return choice;
+}
+
+// Small whole numbers, so that every order of summation gives the same bits.
+absl::Status CheckBlas(const Blas& blas, cudaStream_t stream) {
+  constexpr int kTokens = kMaxSkinnyTokens + 1;
+  constexpr int kOutputs = 32;
+  constexpr int kDepth = 64;
+  const auto value = [](int row, int column) {
+    return static_cast<float>(SplitMix(row, column) % 7) - 3;
+  };
+  std::vector<uint16_t> rows;  // The weight's, then the input's.
+  for (int i = 0; i < (kOutputs + kTokens) * kDepth; ++i)
+    rows.push_back(FloatToBFloat16(value(i / kDepth, i % kDepth)));
+  std::vector<float> expected(size_t{kTokens} * kOutputs);
+  const DeviceArray out(expected);
+  for (int i = 0; i < std::ssize(expected); ++i) {
+    for (int k = 0; k < kDepth; ++k)
+      expected[i] += value(kOutputs + i / kOutputs, k) * value(i % kOutputs, k);
+  }
+
+  const DeviceArray operands(rows);
+  RETURN_IF_ERROR(blas.Multiply({.dtype = DType::kBFloat16,
+                                 .input = {operands.data() + kOutputs * kDepth, kDepth},
+                                 .num_tokens = kTokens,
+                                 .num_outputs = kOutputs,
+                                 .depth = kDepth,
+                                 .weight = operands.data(),
+                                 .out = {out.data(), kOutputs},
+                                 .out_dtype = DType::kFloat32},
+                                stream));
+  if (out.Read() == expected) return absl::OkStatus();
+  return absl::InternalError(
+      "cuBLASLt gives wrong results on this GPU; please report this, or use --device cpu");
 }
 
 }  // namespace lockstep::cuda

@@ -3,6 +3,7 @@
 #include <absl/status/statusor.h>
 
 #include "kernels/cuda/kernels.h"
+#include "worker/backend/cuda/blas.h"
 #include "worker/plan/job_plan.h"
 
 namespace lockstep::cuda {
@@ -17,5 +18,8 @@ struct KernelChoice {
 // Each fast kernel that suits the job and agrees with its plain twin on this GPU.
 // LOCKSTEP_CUDA_KERNELS=plain asks for the twins, and runs no fast kernel at all.
 absl::StatusOr<KernelChoice> ChooseKernels(const JobPlan& job);
+
+// cuBLASLt has no twin to fall back on, so a wrong product is an error.
+absl::Status CheckBlas(const Blas& blas, cudaStream_t stream);
 
 }  // namespace lockstep::cuda

@@ -12,21 +12,16 @@
 namespace lockstep::cuda {
 namespace {
 
-constexpr int kCheckCount = 256;
-
-constexpr char kAdvice[] =
-    "; NCCL_DEBUG=INFO shows more, and NCCL_P2P_DISABLE=1 avoids a broken path between GPUs";
-
 absl::Status NcclError(ncclResult_t result, ncclComm_t comm) {
   if (result == ncclSuccess) return absl::OkStatus();
   return absl::InternalError(
       absl::StrCat("NCCL failed: ", ncclGetErrorString(result), " (",
-                   absl::StrReplaceAll(ncclGetLastError(comm), {{"\n", " "}}), ")", kAdvice));
+                   absl::StrReplaceAll(ncclGetLastError(comm), {{"\n", " "}}), ")", kNcclAdvice));
 }
 
 absl::Status TimedOut(absl::string_view what, absl::Duration timeout) {
   return absl::DeadlineExceededError(absl::StrCat(what, " within ", absl::FormatDuration(timeout),
-                                                  " (--distributed-timeout-seconds)", kAdvice));
+                                                  " (--distributed-timeout-seconds)", kNcclAdvice));
 }
 
 }  // namespace
@@ -46,33 +41,39 @@ absl::Status NcclComm::Connect(World& world, std::byte* scratch) {
   const ncclResult_t started = ncclCommInitRankConfig(&comm, num_ranks_, id, rank_, &config);
   comm_.reset(comm);
   RETURN_IF_ERROR(world.Agree(Finish(started)));
-  return world.Agree(CheckValues(scratch));
+  return CheckValues(scratch);
 }
 
+// In each check a rank fills in its own share of a pattern, and the collective must complete it.
 absl::Status NcclComm::CheckValues(std::byte* scratch) {
-  // A part for each rank to gather, then one to sum.
-  const auto value = [](int rank, int i) { return static_cast<float>(rank * kCheckCount + i + 1); };
-  std::vector<float> values(size_t{kCheckCount} * (num_ranks_ + 1));
-  std::vector<float> expected = values;
-  const int sums = num_ranks_ * kCheckCount;
-  for (int i = 0; i < kCheckCount; ++i) {
-    values[rank_ * kCheckCount + i] = values[sums + i] = value(rank_, i);
-    for (int rank = 0; rank < num_ranks_; ++rank) {
-      expected[rank * kCheckCount + i] = value(rank, i);
-      expected[sums + i] += value(rank, i);
+  const auto check = [&]<typename T>(int count, auto owner_of, T (*element)(float),
+                                     auto collective) {
+    std::vector<T> pattern(count);
+    std::vector<T> values(count);
+    for (int i = 0; i < count; ++i) {
+      pattern[i] = element(static_cast<float>(1 + i % 251));
+      if (owner_of(i) == rank_) values[i] = pattern[i];
     }
+    const size_t bytes = count * sizeof(T);
+    RETURN_IF_ERROR(ToStatus(
+        cudaMemcpyAsync(scratch, values.data(), bytes, cudaMemcpyHostToDevice, stream_), "copy"));
+    RETURN_IF_ERROR(collective());
+    RETURN_IF_ERROR(AwaitStream());  // First, since a copy to pageable memory waits with no limit.
+    RETURN_IF_ERROR(
+        ToStatus(cudaMemcpy(values.data(), scratch, bytes, cudaMemcpyDeviceToHost), "copy"));
+    if (values == pattern) return absl::OkStatus();
+    return absl::InternalError(absl::StrCat("NCCL's collectives gave wrong values", kNcclAdvice));
+  };
+  // NCCL takes other paths for a prefill's megabytes than for a decode step's kilobytes.
+  for (const int count : {1 << 10, 1 << 20}) {
+    RETURN_IF_ERROR(check(
+        count, [&](int i) { return i % num_ranks_; }, FloatToBFloat16,
+        [&] { return AllReduce(scratch, count, DType::kBFloat16); }));
   }
-
-  auto* data = At<float>(scratch, 0);
-  const size_t bytes = values.size() * sizeof(float);
-  RETURN_IF_ERROR(ToStatus(
-      cudaMemcpyAsync(data, values.data(), bytes, cudaMemcpyHostToDevice, stream_), "copy"));
-  RETURN_IF_ERROR(AllReduce(data + sums, kCheckCount, DType::kFloat32));
-  RETURN_IF_ERROR(AllGather(data, kCheckCount));
-  RETURN_IF_ERROR(AwaitStream());  // First, since a copy to pageable memory waits with no limit.
-  RETURN_IF_ERROR(ToStatus(cudaMemcpy(values.data(), data, bytes, cudaMemcpyDeviceToHost), "copy"));
-  if (values == expected) return absl::OkStatus();
-  return absl::InternalError(absl::StrCat("NCCL's collectives gave wrong values", kAdvice));
+  constexpr int kPart = 256;
+  return check(
+      kPart * num_ranks_, [](int i) { return i / kPart; }, +[](float value) { return value; },
+      [&] { return AllGather(At<float>(scratch, 0), kPart); });
 }
 
 absl::Status NcclComm::AllReduce(void* data, int64_t count, DType dtype) {

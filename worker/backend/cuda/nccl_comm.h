@@ -15,6 +15,9 @@
 
 namespace lockstep::cuda {
 
+inline constexpr char kNcclAdvice[] =
+    "; NCCL_DEBUG=INFO shows more, and NCCL_P2P_DISABLE=1 avoids a broken path between GPUs";
+
 // The ranks' collectives, on one stream, all in place. In a world of one they do nothing.
 //
 // The communicator is non-blocking: NCCL's blocking calls wait for ever for a peer that is gone.
@@ -23,8 +26,7 @@ class NcclComm {
   NcclComm(cudaStream_t stream, absl::Duration timeout) : stream_(stream), timeout_(timeout) {}
 
   // Joins the other ranks, and checks the values that collectives give: a broken path between GPUs
-  // can freeze or scramble them with no error. `scratch` is device memory: a KiB for each rank, and
-  // one more. Collective.
+  // can freeze or scramble them with no error. `scratch` is 2 MiB of device memory. Collective.
   absl::Status Connect(World& world, std::byte* scratch);
 
   absl::Status AllReduce(void* data, int64_t count, DType dtype);
