@@ -31,7 +31,19 @@ class FakeEngine final : public Engine {
 
   RequestLimits limits() const override { return limits_; }
   const std::vector<RankInfo>& ranks() const override { return ranks_; }
-  EngineLoad load() const override { return {1, 2, 30, 4, 5, 6}; }
+  EngineLoad load() const override {
+    return {.num_running = 1,
+            .num_waiting = 2,
+            .num_kv_pages = 30,
+            .num_kv_pages_used = 4,
+            .num_steps = 5,
+            .num_preemptions = 6};
+  }
+  KvCapacity kv_capacity() const override { return {30, 960, 1.5}; }
+  RequestCaps caps() const override { return {256 << 20, 256 << 20}; }
+  std::vector<MeasuredMemory> memory() const override {
+    return {{100, 200, 50, 70}, {101, 201, 51}};
+  }
 
   void RefuseWith(absl::Status refusal) {
     const absl::MutexLock lock(&mutex_);
@@ -69,8 +81,9 @@ class FakeEngine final : public Engine {
   }
 
   const RequestLimits limits_;
-  const std::vector<RankInfo> ranks_ = {{0, "a", 10, "cpu", 100, 200, 300},
-                                        {1, "b", 11, "GPU-7", 101, 201, int64_t{5} << 32}};
+  const std::vector<RankInfo> ranks_ = {
+      {0, "a", 10, "cpu", {0, 100, 200, 0, 0, 300}},
+      {1, "b", 11, "GPU-7", {0, 101, 201, 0, 0, int64_t{5} << 32}}};
   absl::Mutex mutex_;
   std::deque<Entry> entries_;
   absl::Status refusal_;

@@ -18,7 +18,6 @@
 #include "worker/backend/cpu/exchange.h"
 #include "worker/base/arena.h"
 #include "worker/base/thread_pool.h"
-#include "worker/scheduler/kv_pages.h"
 
 namespace lockstep {
 namespace {
@@ -36,12 +35,11 @@ void Step(benchmark::State& state) {
                                  .threads = argument(1),
                                  .max_model_len = end + 1,
                                  .max_num_seqs = num_streams,
-                                 .max_num_batched_tokens = std::max(end, num_streams * num_tokens)};
+                                 .max_num_batched_tokens = std::max(end, num_streams * num_tokens),
+                                 .kv_cache_policy = KvPolicy::kFixed};
   WithRanks(model_folder, options, argument(0), [&](Rank& rank) {
-    KvPages pages(rank.job().kv, rank.job().num_pages, num_streams);
     StepPlan plan;
     for (int slot = 0; slot < num_streams; ++slot) {
-      CHECK(pages.Cover({slot, {0, end}}, plan));
       plan.chunks.push_back({slot, {std::max(end - num_tokens, 0), end}});
       plan.tokens.resize(plan.tokens.size() + plan.chunks.back().positions.size(), slot);
       plan.readouts.push_back(
@@ -52,24 +50,14 @@ void Step(benchmark::State& state) {
       CHECK(rank.Wait()->front().finite);
       ++plan.number;
     };
-    // A token at the start of each block makes the context's pages resident.
-    StepPlan touch = {.pages = std::exchange(plan.pages, {})};
-    for (int slot = 0; slot < num_streams; ++slot, ++touch.number) {
-      for (int position = 0; position < end; position += kBlockTokens) {
-        touch.chunks.push_back({slot, {position, position + 1}});
-        touch.tokens.push_back(0);
-      }
-      CHECK(rank.Launch(touch).ok());
-      CHECK(rank.Wait().ok());
-      touch.Clear();
-    }
-    plan.number = touch.number;
+    plan.pages = PagesForSlots(rank.job(), num_streams, end);
     run();
+    plan.pages.clear();
     for (auto _ : state) run();
     CHECK(rank.DismissFollowers().ok());
 
     int64_t weights_bytes = 0;
-    for (const RankInfo& info : rank.all_ranks()) weights_bytes += info.weights_bytes;
+    for (const RankInfo& info : rank.all_ranks()) weights_bytes += info.planned.weights_bytes;
     state.SetBytesProcessed(state.iterations() * weights_bytes);
     state.SetItemsProcessed(state.iterations() * plan.num_rows());
   });

@@ -12,7 +12,6 @@
 #include "tests/support/files.h"
 #include "tests/support/status.h"
 #include "worker/checkpoint/safetensors.h"
-#include "worker/scheduler/kv_pages.h"
 
 namespace lockstep {
 namespace {
@@ -23,14 +22,13 @@ namespace fs = std::filesystem;
 void ScoreEverything(Rank& rank, RecordedLogits& recorded) {
   const std::vector<TokenId>& tokens = recorded.tokens();
   const JobPlan& job = rank.job();
-  KvPages pages(job.kv, job.num_pages, 1);
   StepPlan plan;
   for (int begin = 0; begin < std::ssize(tokens); begin += plan.num_rows(), ++plan.number) {
     const int end = begin + (plan.number < 2 ? 37 : 1);
     plan.Clear();
     plan.chunks = {{0, {begin, end}}};
     plan.tokens.assign(tokens.begin() + begin, tokens.begin() + end);
-    EXPECT_TRUE(pages.Cover(plan.chunks[0], plan));
+    if (begin == 0) plan.pages = PagesForSlots(job, 1, std::ssize(tokens));
     for (int row = 0; row < plan.num_rows(); ++row) {
       for (TokenId id = 0; id < job.config.vocab_size; ++id) plan.readouts.push_back({row, id, 0});
     }

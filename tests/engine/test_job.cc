@@ -33,6 +33,20 @@ void WithRanks(const std::filesystem::path& folder, EngineOptions options, int n
   });
 }
 
+std::vector<PageAssignment> PagesForSlots(const JobPlan& job, int num_slots, int length) {
+  std::vector<PageAssignment> pages;
+  for (int slot = 0; slot < num_slots; ++slot) {
+    for (const KvLayout::Group& group : job.kv.groups()) {
+      for (int block = 0; block < std::min(CeilDiv(length, kBlockTokens), group.num_entries);
+           ++block) {
+        pages.push_back({job.kv.TableIndex(slot, group, block), std::ssize(pages)});
+      }
+    }
+  }
+  CHECK_LE(std::ssize(pages), job.pool.floor_pages);
+  return pages;
+}
+
 std::vector<RequestUpdate> ServeAll(Coordinator& coordinator,
                                     const std::vector<Request>& requests) {
   std::vector<RequestUpdate> answers(requests.size());

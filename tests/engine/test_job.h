@@ -18,6 +18,10 @@ std::vector<std::string> TinyModels();
 void WithRanks(const std::filesystem::path& folder, EngineOptions options, int num_ranks,
                const std::function<void(Rank&)>& lead);
 
+// For tests that write their own steps: gives each slot its own pages for `length` tokens. The
+// cache must have that many committed.
+std::vector<PageAssignment> PagesForSlots(const JobPlan& job, int num_slots, int length);
+
 // Submits all the requests, serves them to their end, and returns each one's updates joined. The
 // followers are dismissed by then.
 std::vector<RequestUpdate> ServeAll(Coordinator& coordinator, const std::vector<Request>& requests);

@@ -61,7 +61,8 @@ TEST(JobPlan, RanksHoldOneCopyOfTheMatrices) {
   for (const int num_ranks : {1, 2, 3, 8}) {
     ASSERT_OK_AND_ASSIGN(const JobPlan plan, Plan("llama-3.1-8b", {}, num_ranks, 80 * kGiB));
     int64_t total = 0;
-    for (const RankPlan& rank : plan.ranks) total += rank.weights_bytes - 4 * kNormParameters;
+    for (const RankPlan& rank : plan.ranks)
+      total += rank.ledger.weights_bytes - 4 * kNormParameters;
     EXPECT_EQ(total, 2 * (8'030'261'248 - kNormParameters));
   }
 }
@@ -71,7 +72,7 @@ TEST(JobPlan, SlidingLayersCostTheirWindowAndOneChunk) {
                        Plan("gemma-3-27b-it", {.max_num_seqs = 1}, 1, 80 * kGiB));
   constexpr int64_t kBytesPerTokenAndLayer = 2 * 16 * 128 * 2;
   EXPECT_EQ(plan.limits.max_model_len, 131072);
-  EXPECT_EQ(plan.num_pages * plan.ranks[0].page_bytes,
+  EXPECT_EQ(plan.pool.ceiling_pages * plan.ranks[0].page_bytes,
             kBytesPerTokenAndLayer * (10 * 131072 + 52 * (1024 + 2048 + kBlockTokens)));
 }
 

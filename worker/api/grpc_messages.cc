@@ -118,9 +118,9 @@ v1::GetStatusResponse DescribeServer(const ServedModel& model, const Engine& eng
     out.set_host(rank.host);
     out.set_pid(rank.pid);
     out.set_device(rank.device);
-    out.set_weights_bytes(rank.weights_bytes);
-    out.set_workspace_bytes(rank.workspace_bytes);
-    out.set_kv_ceiling_bytes(rank.kv_ceiling_bytes);
+    out.set_weights_bytes(rank.planned.weights_bytes);
+    out.set_workspace_bytes(rank.planned.workspace_bytes);
+    out.set_kv_ceiling_bytes(rank.planned.kv_ceiling_bytes);
   }
   const EngineLoad load = engine.load();
   status.set_num_requests_running(load.num_running);

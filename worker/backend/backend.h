@@ -1,5 +1,5 @@
-// The seam between the decoder and a device. One thread makes all calls, and every rank makes the
-// same ones in the same order.
+// The seam between the decoder and a device. Except for RankMemory, one thread makes all calls, and
+// every rank makes the same ones in the same order.
 #pragma once
 
 #include <cstddef>
@@ -11,6 +11,7 @@
 #include "kernels/packed_matrix.h"
 #include "kernels/types.h"
 #include "worker/plan/buffers.h"
+#include "worker/plan/ledger.h"
 #include "worker/plan/step_plan.h"
 
 namespace lockstep {
@@ -75,12 +76,31 @@ struct MatrixSource {
   absl::FunctionRef<absl::Status(Range rows, std::byte* out)> read;
 };
 
+// The part of a back end that one other thread may use, while steps run.
+//
+// The KV cache has addresses for its ceiling, and memory behind the first of them: at the start,
+// behind the floor. Sizes are totals, from JobPlan::KvBytes, and may equal the present one.
+class RankMemory {
+ public:
+  virtual ~RankMemory() = default;
+
+  // If the device cannot spare the memory, fails with kResourceExhausted and changes nothing.
+  virtual absl::Status GrowKv(int64_t bytes) = 0;
+
+  // `bytes` is a size that the cache has had, and no unfinished step uses what lies beyond it.
+  virtual void ShrinkKv(int64_t bytes) = 0;
+
+  virtual MeasuredMemory Measure() = 0;
+};
+
 class Backend {
  public:
   virtual ~Backend() = default;
 
   // "cpu, avx2, 4 threads", for the log.
   virtual std::string Describe() const = 0;
+
+  virtual RankMemory& memory() { std::abort(); }
 
   // Loading. The memory comes from the plan's weights_bytes, and lasts as long as the back end.
 

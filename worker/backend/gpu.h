@@ -19,7 +19,7 @@ class Gpu {
   virtual ~Gpu() = default;
 
   virtual int64_t total_bytes() const = 0;
-  virtual int64_t free_bytes() const = 0;
+  virtual int64_t neighbours_bytes() const = 0;  // What other processes held when it was opened.
 
   // Collective. `job` and `world` must outlive the back end; this object need not.
   virtual absl::StatusOr<std::unique_ptr<Backend>> CreateBackend(const JobPlan& job,

@@ -10,7 +10,7 @@
 namespace lockstep {
 
 Coordinator::Coordinator(Rank& rank)
-    : rank_(rank), scheduler_(rank.job().limits, rank.job().kv, rank.job().num_pages) {
+    : rank_(rank), scheduler_(rank.job().limits, rank.job().kv, rank.job().pool.ceiling_pages) {
   const absl::MutexLock lock(&mutex_);
   PublishLoad();
 }

@@ -36,6 +36,11 @@ class Coordinator final : public Engine {
   RequestLimits limits() const override;
   const std::vector<RankInfo>& ranks() const override { return rank_.all_ranks(); }
   EngineLoad load() const override;
+  KvCapacity kv_capacity() const override { return rank_.job().kv_capacity(); }
+  RequestCaps caps() const override { return rank_.job().caps; }
+  std::vector<MeasuredMemory> memory() const override {
+    return std::vector<MeasuredMemory>(ranks().size());
+  }
 
  private:
   struct Arrival {

@@ -8,6 +8,9 @@
 
 #include <absl/status/statusor.h>
 
+#include "worker/plan/kv_pool.h"
+#include "worker/plan/ledger.h"
+#include "worker/plan/overhead.h"
 #include "worker/scheduler/request.h"
 
 namespace lockstep {
@@ -17,18 +20,26 @@ struct RankInfo {
   std::string host;
   int pid = 0;
   std::string device;  // "cpu", or the rank's entry of CUDA_VISIBLE_DEVICES.
-  int64_t weights_bytes = 0;
-  int64_t workspace_bytes = 0;
-  int64_t kv_ceiling_bytes = 0;
+  Ledger planned;
 };
 
 struct EngineLoad {
   int num_running = 0;
   int num_waiting = 0;
-  int num_kv_pages = 0;
-  int num_kv_pages_used = 0;
+
+  int num_kv_pages = 0;            // The ceiling.
+  int num_kv_pages_committed = 0;  // On every rank.
+  int num_kv_pages_used = 0;       // By live requests.
+  int num_kv_pages_cached = 0;     // By prefixes that no request holds.
+  int num_swap_pages_used = 0;
+
+  // Since the start.
   int64_t num_steps = 0;
   int64_t num_preemptions = 0;
+  int64_t num_swaps = 0;          // Preemptions that kept their KV.
+  int64_t num_prompt_tokens = 0;  // Of the requests that have begun.
+  int64_t num_cached_tokens = 0;  // Those of them that the prefix cache had.
+  int64_t num_generated_tokens = 0;
 };
 
 // Any thread may call it.
@@ -51,6 +62,11 @@ class Engine {
   virtual RequestLimits limits() const = 0;
   virtual const std::vector<RankInfo>& ranks() const = 0;
   virtual EngineLoad load() const = 0;
+  virtual KvCapacity kv_capacity() const = 0;
+  virtual RequestCaps caps() const = 0;
+
+  // By rank. KV is current, and the overhead at most a few seconds old.
+  virtual std::vector<MeasuredMemory> memory() const = 0;
 };
 
 }  // namespace lockstep

@@ -47,7 +47,7 @@ absl::StatusOr<std::unique_ptr<Rank>> Rank::Load(World& world, const std::filesy
   RankResources resources = ShareHost(world);
   if (device.gpu) {
     resources.memory_bytes = device.gpu->total_bytes();
-    resources.unavailable_bytes = device.gpu->total_bytes() - device.gpu->free_bytes();
+    resources.unavailable_bytes = device.gpu->neighbours_bytes();
   }
   resources.num_threads = options.threads.value_or(resources.num_threads);
   ASSIGN_OR_RETURN(JobPlan job,
@@ -131,14 +131,11 @@ void Rank::GatherRankInfo() {
   const std::vector<std::string> hosts = world_.AllGatherText(HostName());
   const std::vector<pid_t> pids = world_.AllGatherValue(getpid());
   for (int rank = 0; rank < world_.size(); ++rank) {
-    const RankPlan& plan = job_.ranks[rank];
     all_ranks_.push_back({.rank = rank,
                           .host = hosts[rank],
                           .pid = pids[rank],
                           .device = devices[rank],
-                          .weights_bytes = plan.weights_bytes,
-                          .workspace_bytes = plan.workspace_bytes,
-                          .kv_ceiling_bytes = job_.num_pages * plan.page_bytes});
+                          .planned = job_.ranks[rank].ledger});
   }
 }
 
@@ -149,7 +146,7 @@ void Rank::LogPlan(const EngineOptions& options, const DeviceChoice& device) {
   const std::vector<std::string> lines = world_.AllGatherText(absl::StrFormat(
       "rank %d on %s (%s=%s): %s; heads %d-%d; weights %s, KV up to %s", info.rank, info.host,
       kVisibleDevices, VisibleDevice(), backend_->Describe(), heads.begin, heads.end - 1,
-      FormatBytes(info.weights_bytes), FormatBytes(info.kv_ceiling_bytes)));
+      FormatBytes(info.planned.weights_bytes), FormatBytes(info.planned.kv_ceiling_bytes)));
   if (world_.rank() != 0) return;
   if (device.passes_over_a_gpu) {
     LOG(WARNING) << device.reason;

@@ -25,8 +25,7 @@ CudaWorkspace::CudaWorkspace(const JobPlan& job, int rank)
 
   // Each sequence's chunk may end in part of a block, and in part of a tile.
   rows = take(num_rows, sizeof(cuda::RowInput));
-  pages = take((num_rows / kBlockTokens + num_seqs) * std::ssize(job.kv.groups()),
-               sizeof(cuda::PageEntry));
+  pages = take(job.kv.max_assignments(), sizeof(cuda::PageEntry));
   tiles = take(num_rows / cuda::kMaxTileRows + num_seqs, sizeof(cuda::QueryTile));
   readouts = take(num_rows, sizeof(Readout));
   biases = take(num_seqs * kMaxLogitBiases, sizeof(LogitBias));

@@ -12,15 +12,7 @@
 namespace lockstep {
 namespace {
 
-// The rest of a rank's memory is left for the program itself and for its neighbours.
-constexpr double kUsableShareOfMemory = 0.92;
-
-// What a GPU rank needs outside our allocations: cuBLASLt's kernels, graphs, and NCCL's buffers.
-// These are estimates from published reports, on the safe side.
-int64_t OverheadBytes(const JobPlan& plan) {
-  if (plan.device != Device::kCuda) return 0;
-  return int64_t{plan.ranks.size() == 1 ? 1024 : 2560} << 20;
-}
+constexpr int kDefaultFloorTokens = 8192;
 
 // A GPU multiplies weights and activations of one type, and never in fp16, which Gemma overflows.
 DType WeightDType(const ModelConfig& config, const EngineOptions& options) {
@@ -69,23 +61,45 @@ class Planner {
 
     for (int rank = 0; rank < std::ssize(shards_); ++rank) {
       const Shard& shard = shards_[rank];
-      plan.ranks.push_back({.shard = shard,
-                            .num_threads = resources_[rank].num_threads,
-                            .weights_bytes = WeightsBytes(config_, shard, plan.weight_dtype),
-                            .page_bytes = plan.kv_format.bytes() * shard.kv_heads.size() *
-                                          plan.kv.layers_per_page()});
+      plan.ranks.push_back(
+          {.shard = shard,
+           .num_threads = resources_[rank].num_threads,
+           .page_bytes = plan.kv_format.bytes() * shard.kv_heads.size() * plan.kv.layers_per_page(),
+           .ledger = {.weights_bytes = WeightsBytes(config_, shard, plan.weight_dtype)}});
     }
 
     int64_t num_pages = int64_t{plan.kv.PagesFor(max_model_len)} * limits.max_num_seqs;
     for (int rank = 0; rank < std::ssize(shards_); ++rank) {
-      plan.ranks[rank].workspace_bytes = plan.device == Device::kCuda
-                                             ? CudaWorkspace(plan, rank).total_bytes
-                                             : CpuWorkspace(plan, rank).total_bytes();
+      plan.ranks[rank].ledger.workspace_bytes = plan.device == Device::kCuda
+                                                    ? CudaWorkspace(plan, rank).total_bytes
+                                                    : CpuWorkspace(plan, rank).total_bytes();
+      plan.ranks[rank].ledger.overhead_bytes = OverheadBytes(plan, rank);
+      plan.ranks[rank].ledger.budget_bytes = options_.memory_limit_bytes.value_or(
+          static_cast<int64_t>(options_.gpu_memory_utilization.value_or(kDefaultUtilization) *
+                               static_cast<double>(resources_[rank].memory_bytes)));
       ASSIGN_OR_RETURN(const int64_t kv_bytes, KvBytes(plan, rank));
       num_pages = std::min(num_pages, kv_bytes / plan.ranks[rank].page_bytes);
     }
-    plan.num_pages =
+    KvPool& pool = plan.pool;
+    pool.ceiling_pages =
         static_cast<int>(std::min<int64_t>(num_pages, std::numeric_limits<int>::max()));
+    const bool fixed =
+        options_.kv_cache_memory_bytes || options_.kv_cache_policy == KvPolicy::kFixed;
+    pool.floor_pages = fixed ? pool.ceiling_pages
+                             : plan.kv.PagesFor(options_.max_model_len.value_or(
+                                   std::min(max_model_len, kDefaultFloorTokens)));
+    const int64_t page_bytes = std::ranges::max(plan.ranks, {}, &RankPlan::page_bytes).page_bytes;
+    const int64_t rung_bytes = int64_t{plan.device == Device::kCuda ? 64 : 8} << 20;
+    pool.rung_pages =
+        std::max(std::min(static_cast<int>(rung_bytes / page_bytes), pool.ceiling_pages / 16), 1);
+    pool.swap_pages = static_cast<int>(options_.swap_space_bytes / page_bytes);
+    for (int rank = 0; rank < std::ssize(shards_); ++rank) {
+      Ledger& ledger = plan.ranks[rank].ledger;
+      ledger.kv_floor_bytes = plan.KvBytes(rank, pool.floor_pages);
+      ledger.kv_ceiling_bytes = plan.KvBytes(rank, pool.ceiling_pages);
+      ledger.swap_bytes = pool.swap_pages * plan.ranks[rank].page_bytes;
+    }
+    plan.caps = CapsFor(plan);
     return plan;
   }
 
@@ -104,10 +118,9 @@ class Planner {
     }
     const RankResources& has = resources_[rank];
     const int64_t free = has.memory_bytes - has.unavailable_bytes;
-    const int64_t budget = std::min(
-        free, static_cast<int64_t>(kUsableShareOfMemory * static_cast<double>(has.memory_bytes)));
-    const int64_t working_bytes = plan.workspace_bytes + OverheadBytes(job);
-    const int64_t left = budget - plan.weights_bytes - working_bytes;
+    const int64_t budget = std::min(free, plan.ledger.budget_bytes);
+    const int64_t working_bytes = plan.ledger.workspace_bytes + plan.ledger.overhead_bytes;
+    const int64_t left = budget - plan.ledger.weights_bytes - working_bytes;
     const int64_t needed = chosen.value_or(sequence_bytes);
     if (needed <= left) return chosen.value_or(left);
 
@@ -115,7 +128,7 @@ class Planner {
     return absl::OutOfRangeError(absl::StrCat(
         "the model does not fit: rank ", rank, " has ", FormatBytes(budget),
         crowded ? " free" : " to use", " of ", FormatBytes(has.memory_bytes), ", and needs ",
-        FormatBytes(plan.weights_bytes), " for weights, ", FormatBytes(working_bytes),
+        FormatBytes(plan.ledger.weights_bytes), " for weights, ", FormatBytes(working_bytes),
         " to work in and ", FormatBytes(needed), " for KV; ",
         crowded ? "stop what else uses the GPU, " : "",
         job.device == Device::kCuda ? "use more GPUs with -np" : "use more memory", ", or lower ",
@@ -129,6 +142,19 @@ class Planner {
 };
 
 }  // namespace
+
+int64_t JobPlan::KvBytes(int rank, int num_pages) const {
+  return RoundUp(num_pages * ranks[rank].page_bytes,
+                 int64_t{device == Device::kCuda ? 2 << 20 : 1});
+}
+
+KvCapacity JobPlan::kv_capacity() const {
+  const int64_t request_pages = kv.PagesFor(limits.max_model_len);
+  const int64_t request_blocks = CeilDiv(limits.max_model_len, kBlockTokens);
+  const int64_t num_blocks = pool.ceiling_pages * request_blocks / request_pages;
+  return {num_blocks, num_blocks * kBlockTokens,
+          pool.ceiling_pages / static_cast<double>(request_pages)};
+}
 
 int JobPlan::LogitsWidth() const {
   int width = 0;

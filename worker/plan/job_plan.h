@@ -9,7 +9,10 @@
 
 #include "worker/checkpoint/model_config.h"
 #include "worker/plan/kv_layout.h"
+#include "worker/plan/kv_pool.h"
+#include "worker/plan/ledger.h"
 #include "worker/plan/options.h"
+#include "worker/plan/overhead.h"
 #include "worker/plan/shard.h"
 
 namespace lockstep {
@@ -18,15 +21,14 @@ namespace lockstep {
 struct RankResources {
   int64_t memory_bytes;
   int num_threads;
-  int64_t unavailable_bytes = 0;  // Of a GPU's memory, what is in use already.
+  int64_t unavailable_bytes = 0;  // Of a GPU's memory, what other processes hold.
 };
 
 struct RankPlan {
   Shard shard;
   int num_threads;
-  int64_t weights_bytes;
-  int64_t workspace_bytes;
   int64_t page_bytes;
+  Ledger ledger;
 };
 
 struct JobPlan {
@@ -37,8 +39,14 @@ struct JobPlan {
   KvBlockFormat kv_format;
   StepLimits limits;
   KvLayout kv;
-  int num_pages;  // On every rank; enough for one sequence of max_model_len.
+  KvPool pool;
+  RequestCaps caps;
   std::vector<RankPlan> ranks;
+
+  // What a cache of `num_pages` takes on `rank`. A GPU commits memory in units of 2 MiB.
+  int64_t KvBytes(int rank, int num_pages) const;
+
+  KvCapacity kv_capacity() const;
 
   // The stride of every rank's logits: the widest shard of the vocabulary, in whole 256 bytes.
   int LogitsWidth() const;

@@ -32,6 +32,9 @@ KvLayout::KvLayout(const std::vector<LayerKind>& layers, int window, const StepL
       layers_[layer] = {static_cast<int>(groups_.size()) - 1, index_in_page};
     }
   }
+  // What a sequence restores and then computes may end in part of a block.
+  const int64_t num_tokens = int64_t{limits.max_num_tokens} + limits.max_restored_tokens();
+  max_assignments_ = (num_tokens / kBlockTokens + num_slots_) * std::ssize(groups_);
 }
 
 int KvLayout::PagesFor(int num_tokens) const {

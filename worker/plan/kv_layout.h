@@ -5,6 +5,7 @@
 // serves every kind of layer, while a sliding group gives up the blocks behind its window.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -18,6 +19,9 @@ struct StepLimits {
   int max_model_len;
   int max_num_seqs;
   int max_num_tokens;  // In one step.
+
+  // In one step, from cached prefixes and swap space. Any one sequence fits.
+  int max_restored_tokens() const { return std::max(max_model_len, 1 << 15); }
 };
 
 class KvLayout {
@@ -48,6 +52,9 @@ class KvLayout {
   // The most pages that a sequence holds at any time on its way to `num_tokens`.
   int PagesFor(int num_tokens) const;
 
+  // The most entries of the page table that one step changes.
+  int64_t max_assignments() const { return max_assignments_; }
+
   // Every rank keeps a page table, with a row for each slot (a running sequence).
   int entries_per_slot() const { return entries_per_slot_; }
   int64_t TableSize() const { return int64_t{num_slots_} * entries_per_slot_; }
@@ -61,6 +68,7 @@ class KvLayout {
   int layers_per_page_;
   int num_slots_;
   int entries_per_slot_ = 0;
+  int64_t max_assignments_;
 };
 
 }  // namespace lockstep

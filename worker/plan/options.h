@@ -1,4 +1,4 @@
-// What a user can choose about the engine. `run`, `serve` and the worker share these.
+// What a user can choose about the engine. `run`, `serve`, `plan` and the worker share these.
 #pragma once
 
 #include <cstdint>
@@ -16,6 +16,13 @@ enum class Precision : uint8_t {
 
 enum class LoadFormat : uint8_t { kSafetensors, kDummy };
 
+enum class KvPolicy : uint8_t {
+  kElastic,  // Between a floor and a ceiling, following the load.
+  kFixed,    // The ceiling, from the start.
+};
+
+inline constexpr double kDefaultUtilization = 0.92;
+
 struct EngineOptions {
   Device device = Device::kAuto;
   Precision precision = Precision::kAuto;
@@ -24,9 +31,18 @@ struct EngineOptions {
   std::optional<int> max_model_len;
   int max_num_seqs = 256;
   int max_num_batched_tokens = 2048;
-  std::optional<int64_t> kv_cache_memory_bytes;  // Of each rank.
-  bool enforce_eager = false;                    // No CUDA graphs.
-  int distributed_timeout_seconds = 120;         // For each phase of starting NCCL.
+
+  // Sizes are of each rank.
+  std::optional<double> gpu_memory_utilization;
+  std::optional<int64_t> memory_limit_bytes;
+  std::optional<int64_t> kv_cache_memory_bytes;
+  std::optional<KvPolicy> kv_cache_policy;
+  double kv_idle_seconds = 60;
+  int64_t swap_space_bytes = 0;
+  bool enable_prefix_caching = true;
+
+  bool enforce_eager = false;             // No CUDA graphs.
+  int distributed_timeout_seconds = 120;  // For each phase of starting NCCL.
 };
 
 }  // namespace lockstep

@@ -9,6 +9,9 @@ namespace {
 
 // The wire format: the number, then each array's length and bytes. All ranks run the same build.
 void ForEachArray(auto& plan, auto visit) {
+  visit(plan.copies);
+  visit(plan.restored);
+  visit(plan.restored_tokens);
   visit(plan.chunks);
   visit(plan.tokens);
   visit(plan.pages);

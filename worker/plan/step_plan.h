@@ -25,8 +25,22 @@ struct PageAssignment {
   int64_t page;
 };
 
+struct PageCopy {
+  enum class Route : int32_t { kWithinCache, kToSwap, kFromSwap };
+  Route route;
+  int32_t from;
+  int32_t to;
+};
+
+// A step first makes its copies, in order; then changes the tables, no entry twice; then computes
+// its rows, of which there may be none.
 struct StepPlan {
   uint64_t number = 0;
+  std::vector<PageCopy> copies;
+  // Sequences that start with KV already in place, and the tokens that it stands for, one sequence
+  // after another. Penalties read them from the table.
+  std::vector<Chunk> restored;
+  std::vector<TokenId> restored_tokens;
   std::vector<Chunk> chunks;
   std::vector<TokenId> tokens;  // By row.
   std::vector<PageAssignment> pages;

@@ -6,7 +6,6 @@
 #include "tests/engine/test_job.h"
 #include "tests/support/files.h"
 #include "tests/support/status.h"
-#include "worker/scheduler/kv_pages.h"
 
 namespace lockstep {
 namespace {
@@ -19,16 +18,15 @@ constexpr int kNumSlots = 3;
 void ScoreRecordedTokens(Rank& rank, RecordedLogits& recorded) {
   const std::vector<TokenId>& tokens = recorded.tokens();
   const int length = static_cast<int>(tokens.size());
-  KvPages pages(rank.job().kv, rank.job().num_pages, kNumSlots);
   std::array<int, kNumSlots> done = {};
   for (StepPlan plan; std::ranges::min(done) < length; ++plan.number) {
     plan.Clear();
+    if (plan.number == 0) plan.pages = PagesForSlots(rank.job(), kNumSlots, length);
     std::vector<int> positions;
     for (int slot = 0; slot < kNumSlots; ++slot) {
       const int size = plan.number < kChunks.size() ? kChunks[plan.number][slot] : 1;
       const Chunk chunk = {slot, {done[slot], std::min(done[slot] + size, length)}};
       if (chunk.positions.size() == 0) continue;
-      ASSERT_TRUE(pages.Cover(chunk, plan));
       plan.chunks.push_back(chunk);
       for (int& position = done[slot]; position < chunk.positions.end; ++position) {
         plan.readouts.push_back({plan.num_rows(), tokens[(position + 1) % length], 8});
@@ -56,6 +54,7 @@ class CudaReference : public testing::TestWithParam<std::string> {
                                    .max_model_len = 100,
                                    .max_num_seqs = 4,
                                    .max_num_batched_tokens = 132,
+                                   .kv_cache_policy = KvPolicy::kFixed,
                                    .enforce_eager = eager};
     WithRanks(folder, options, num_ranks, [&](Rank& rank) { ScoreRecordedTokens(rank, recorded); });
     return recorded;

@@ -218,9 +218,9 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateCpuBackend(const JobPlan& job, Wo
   const CpuWorkspace sizes(job, world.rank());
   ASSIGN_OR_RETURN(auto exchange, Exchange::Create(world, sizes.exchange_bytes));
   ASSIGN_OR_RETURN(const CpuKernels* kernels, ChooseCpuKernels(job.precision));
-  ASSIGN_OR_RETURN(Arena weights, Arena::Reserve(rank.weights_bytes));
+  ASSIGN_OR_RETURN(Arena weights, Arena::Reserve(rank.ledger.weights_bytes));
   ASSIGN_OR_RETURN(Arena workspace, Arena::Reserve(sizes.private_bytes));
-  ASSIGN_OR_RETURN(Arena cache, Arena::Reserve(job.num_pages * rank.page_bytes));
+  ASSIGN_OR_RETURN(Arena cache, Arena::Reserve(job.pool.ceiling_pages * rank.page_bytes));
   return std::make_unique<CpuBackend>(job, world.rank(), *kernels, std::move(exchange),
                                       std::move(weights), std::move(workspace), std::move(cache));
 }

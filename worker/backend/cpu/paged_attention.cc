@@ -15,7 +15,7 @@ PagedAttention::PagedAttention(const JobPlan& job, const RankPlan& rank, const C
       kernels_(kernels),
       pool_(pool),
       cache_(std::move(cache)),
-      pages_(cache_.Take<std::byte>(job.num_pages * rank.page_bytes).data()),
+      pages_(cache_.Take<std::byte>(job.pool.ceiling_pages * rank.page_bytes).data()),
       page_table_(workspace.Take<int32_t>(sizes.page_table)) {
   for (Rows& rotations : rotations_) {
     rotations = {workspace.Take<float>(sizes.rotations).data(), job.config.head_dim};

@@ -112,8 +112,9 @@ class CudaBackend final : public Backend {
     ASSIGN_OR_RETURN(own.stream, CreateStream());
     ASSIGN_OR_RETURN(own.weights, WeightStore::Create(job_, rank_, stream()));
     ASSIGN_OR_RETURN(own.workspace, AllocateOnDevice(layout_.total_bytes, "workspace"));
-    ASSIGN_OR_RETURN(own.cache,
-                     AllocateOnDevice(job_.num_pages * job_.ranks[rank_].page_bytes, "KV cache"));
+    ASSIGN_OR_RETURN(
+        own.cache,
+        AllocateOnDevice(job_.pool.ceiling_pages * job_.ranks[rank_].page_bytes, "KV cache"));
     for (Staging& mirror : own.mirrors) {
       ASSIGN_OR_RETURN(mirror, Staging::Create(layout_.mirrored_bytes));
     }

@@ -55,7 +55,9 @@ class CudaGpu final : public Gpu {
   }
 
   int64_t total_bytes() const override { return static_cast<int64_t>(total_bytes_); }
-  int64_t free_bytes() const override { return static_cast<int64_t>(free_bytes_); }
+  int64_t neighbours_bytes() const override {
+    return static_cast<int64_t>(total_bytes_ - free_bytes_);
+  }
 
   absl::StatusOr<std::unique_ptr<Backend>> CreateBackend(const JobPlan& job,
                                                          const EngineOptions& options,

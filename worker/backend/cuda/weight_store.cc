@@ -29,7 +29,7 @@ void Convert(const std::byte* source, DType from, int64_t count, DType to, std::
 }  // namespace
 
 absl::StatusOr<WeightStore> WeightStore::Create(const JobPlan& job, int rank, cudaStream_t stream) {
-  const int64_t bytes = job.ranks[rank].weights_bytes;
+  const int64_t bytes = job.ranks[rank].ledger.weights_bytes;
   WeightStore store;
   store.stream_ = stream;
   store.dtype_ = job.weight_dtype;
