@@ -3,9 +3,9 @@ set(emulated ${PROJECT_BINARY_DIR}/tests/emulated)
 lockstep_cuda_module(emulated_cuda_module ${emulated}
   lockstep::emulated_kernels lockstep::emulated_libraries)
 
-# The worker only asks whether a driver's library loads.
-file(CONFIGURE OUTPUT empty.cc CONTENT "")
-add_library(emulated_driver MODULE ${CMAKE_CURRENT_BINARY_DIR}/empty.cc)
+add_library(emulated_driver MODULE ../emulator/driver_library.cc)
+target_link_libraries(emulated_driver PRIVATE lockstep::emulator)
+target_link_options(emulated_driver PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
 set_target_properties(emulated_driver PROPERTIES
   OUTPUT_NAME cuda SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY ${emulated})
 add_dependencies(emulated_cuda_module emulated_driver)

@@ -9,6 +9,8 @@ namespace lockstep::emulator {
 
 // The emulated host, as the variables in emulator.h describe it.
 struct Machine {
+  static constexpr char kName[] = "Emulated GPU";
+
   static Machine FromEnvironment();
 
   // What every call that needs a device returns, if not success.

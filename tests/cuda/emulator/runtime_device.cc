@@ -128,7 +128,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* prop, int device) {
     if (!IsVisible(gpu, device)) return cudaErrorInvalidDevice;
     const Machine& machine = gpu.machine;
     *prop = {};
-    std::snprintf(prop->name, sizeof(prop->name), "Emulated GPU");
+    std::snprintf(prop->name, sizeof(prop->name), "%s", Machine::kName);
     std::snprintf(prop->uuid.bytes, sizeof(prop->uuid.bytes), "gpu%d",
                   machine.visible_gpus[device]);
     prop->pciBusID = machine.visible_gpus[device];
