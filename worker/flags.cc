@@ -5,6 +5,8 @@
 #include <map>
 
 #include <CLI/CLI.hpp>
+#include <absl/strings/ascii.h>
+#include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
 
@@ -14,6 +16,7 @@ namespace lockstep {
 namespace {
 
 constexpr char kEngineGroup[] = "Engine";
+constexpr char kMemoryGroup[] = "Memory";
 constexpr char kServerGroup[] = "Server";
 
 constexpr int kMaxRanks = 1024;
@@ -21,6 +24,7 @@ constexpr int kMaxThreads = 1024;
 constexpr int kMaxSeqs = 1 << 16;
 constexpr int kMaxBatchedTokens = 1 << 20;
 constexpr int kMaxModelLen = 1 << 30;
+constexpr int kMaxIdleSeconds = 1'000'000'000;
 
 // A whole number that may carry a unit.
 CLI::Validator Size(int64_t least, int64_t most, const char* example) {
@@ -36,8 +40,38 @@ CLI::Validator Size(int64_t least, int64_t most, const char* example) {
   return {convert, ""};
 }
 
-template <typename Enum>
-CLI::Option* AddChoice(CLI::App& command, const std::string& name, Enum& value,
+// A flag whose text `parse` turns into a value, or refuses. The text itself is what is forwarded.
+template <typename Value, typename Parse>
+CLI::Option* AddParsed(CLI::App& command, const std::string& name, Value& value, Parse parse,
+                       const std::string& expected, const std::string& help) {
+  const auto set = [&value, parse](const std::string& text) { value = *parse(text); };
+  return command.add_option_function<std::string>(name, set, help)
+      ->check([parse, expected](const std::string& text) {
+        return parse(text) ? "" : absl::StrCat("'", text, "' is not ", expected);
+      });
+}
+
+std::optional<double> ParseShare(const std::string& text) {
+  double share = 0;
+  if (absl::SimpleAtod(text, &share) && share > 0 && share <= 1) return share;
+  return std::nullopt;
+}
+
+std::optional<double> ParseIdleSeconds(const std::string& text) {
+  double seconds = 0;
+  if (absl::SimpleAtod(text, &seconds) && seconds >= 0 && seconds <= kMaxIdleSeconds) {
+    return seconds;
+  }
+  return std::nullopt;
+}
+
+std::optional<int64_t> ParseSwapSpace(const std::string& text) {
+  const bool has_unit = std::ranges::any_of(text, absl::ascii_isalpha);
+  return ParseSize(has_unit ? text : text + "GiB");
+}
+
+template <typename Enum, typename Value>
+CLI::Option* AddChoice(CLI::App& command, const std::string& name, Value& value,
                        const std::map<std::string, Enum>& choices, const std::string& help) {
   std::vector<std::string> names;
   for (const auto& choice : choices) names.push_back(choice.first);
@@ -54,6 +88,38 @@ void AddGroup(CLI::App& command, const char* group, Add add) {
   add();
   const std::vector<CLI::Option*> options = command.get_options();
   for (size_t i = first; i < options.size(); ++i) options[i]->group(group)->take_last();
+}
+
+void AddMemoryFlags(CLI::App& command, EngineOptions& engine) {
+  const auto add_size = [&](const char* name, auto& value, const char* help) {
+    command.add_option(name, value, help)
+        ->type_name("SIZE")
+        ->transform(Size(1, INT64_MAX, "512MiB or 40GB"));
+  };
+  AddParsed(command, "--gpu-memory-utilization", engine.gpu_memory_utilization, ParseShare,
+            "a number above 0 and at most 1",
+            "A rank's budget, as a share of its GPU, or of its part of the host")
+      ->type_name("SHARE")
+      ->default_str(absl::StrCat(kDefaultUtilization));
+  add_size("--memory-limit", engine.memory_limit_bytes, "A rank's budget as a size, such as 20GiB");
+  AddChoice<KvPolicy>(command, "--kv-cache-policy", engine.kv_cache_policy,
+                      {{"elastic", KvPolicy::kElastic}, {"fixed", KvPolicy::kFixed}},
+                      "KV follows the load (the default), or is all committed at the start");
+  add_size("--kv-cache-memory-bytes", engine.kv_cache_memory_bytes,
+           "A fixed size for each rank's KV cache, such as 512MiB");
+  AddParsed(command, "--kv-idle-seconds", engine.kv_idle_seconds, ParseIdleSeconds,
+            absl::StrCat("a number from 0 to ", kMaxIdleSeconds),
+            "KV that no request has needed for this long is handed back")
+      ->type_name("SECONDS")
+      ->default_str(absl::StrCat(engine.kv_idle_seconds));
+  AddParsed(command, "--swap-space", engine.swap_space_bytes, ParseSwapSpace,
+            "a number of GiB, or a size like 512MiB",
+            "Host memory of each rank for the KV of preempted requests; 0 recomputes it")
+      ->type_name("GiB|SIZE")
+      ->default_str("0");
+  command.add_flag("--enable-prefix-caching,!--no-enable-prefix-caching",
+                   engine.enable_prefix_caching,
+                   "Reuse the KV of prompts that begin alike (default: on)");
 }
 
 // CLI11 cannot declare a long name with one dash, so -np and -tp are spelled out here: wherever
@@ -98,21 +164,22 @@ void AddEngineFlags(CLI::App& command, JobOptions& options) {
     };
     add_count("--tensor-parallel-size,--num-shard", options.num_ranks, kMaxRanks,
               "Ranks to split the model over; also -np and -tp (default: 1)");
-    AddChoice(command, "--device", engine.device,
-              {{"auto", Device::kAuto}, {"cpu", Device::kCpu}, {"cuda", Device::kCuda}},
-              "Where the ranks compute");
+    AddChoice<Device>(command, "--device", engine.device,
+                      {{"auto", Device::kAuto}, {"cpu", Device::kCpu}, {"cuda", Device::kCuda}},
+                      "Where the ranks compute");
     add_count("--threads", engine.threads, kMaxThreads,
               "Threads of each CPU rank (default: its share of the cores)");
-    AddChoice(command, "--dtype", engine.precision,
-              {{"auto", Precision::kAuto},
-               {"bfloat16", Precision::kBFloat16},
-               {"float32", Precision::kFloat32}},
-              "auto is bfloat16, but CPUs keep weights as stored; float32 rounds nothing");
-    AddChoice(command, "--load-format", engine.load_format,
-              {{"auto", LoadFormat::kSafetensors},
-               {"safetensors", LoadFormat::kSafetensors},
-               {"dummy", LoadFormat::kDummy}},
-              "dummy makes random weights from config.json alone");
+    AddChoice<Precision>(
+        command, "--dtype", engine.precision,
+        {{"auto", Precision::kAuto},
+         {"bfloat16", Precision::kBFloat16},
+         {"float32", Precision::kFloat32}},
+        "auto is bfloat16, but CPUs keep weights as stored; float32 rounds nothing");
+    AddChoice<LoadFormat>(command, "--load-format", engine.load_format,
+                          {{"auto", LoadFormat::kSafetensors},
+                           {"safetensors", LoadFormat::kSafetensors},
+                           {"dummy", LoadFormat::kDummy}},
+                          "dummy makes random weights from config.json alone");
     add_count("--max-model-len", engine.max_model_len, kMaxModelLen,
               "Tokens of prompt and answer (default: the model's, or the most that fit)");
     add_count("--max-num-seqs", engine.max_num_seqs, kMaxSeqs, "Requests that run at once")
@@ -120,16 +187,12 @@ void AddEngineFlags(CLI::App& command, JobOptions& options) {
     add_count("--max-num-batched-tokens", engine.max_num_batched_tokens, kMaxBatchedTokens,
               "Tokens in one step; longer prompts are cut into chunks")
         ->capture_default_str();
-    command
-        .add_option("--kv-cache-memory-bytes", engine.kv_cache_memory_bytes,
-                    "The most KV that a rank holds, such as 512MiB (default: what memory allows)")
-        ->type_name("SIZE")
-        ->transform(Size(1, INT64_MAX, "512MiB or 40GB"));
     command.add_flag("--enforce-eager", engine.enforce_eager, "Do not use CUDA graphs");
     add_count("--distributed-timeout-seconds", engine.distributed_timeout_seconds, 86400,
               "How long GPUs may take to connect, and to answer at start-up")
         ->capture_default_str();
   });
+  AddGroup(command, kMemoryGroup, [&] { AddMemoryFlags(command, engine); });
 }
 
 void AddServerFlags(CLI::App& command, ServerOptions& options) {
@@ -154,7 +217,9 @@ std::vector<std::string> FlagsToForward(const CLI::App& command) {
   std::vector<std::string> flags;
   for (const CLI::Option* option : command.get_options()) {
     const std::string& group = option->get_group();
-    if (option->empty() || (group != kEngineGroup && group != kServerGroup)) continue;
+    const bool for_workers =
+        group == kEngineGroup || group == kMemoryGroup || group == kServerGroup;
+    if (option->empty() || !for_workers) continue;
     // One word, so that mpirun cannot take a value for an argument of its own.
     const std::string& value = option->results().back();
     if (!value.empty()) flags.push_back(absl::StrCat("--", option->get_lnames()[0], "=", value));

@@ -1,4 +1,4 @@
-// The flags that `lockstep run`, `lockstep serve` and `lockstep-worker` share.
+// The flags that `lockstep run`, `serve`, `plan` and `lockstep-worker` share.
 #pragma once
 
 #include <optional>
@@ -34,7 +34,7 @@ void AddModelFlags(CLI::App& command, ModelSource& source);
 void AddEngineFlags(CLI::App& command, JobOptions& options);  // With the model's.
 void AddServerFlags(CLI::App& command, ServerOptions& options);
 
-// The engine and server flags that `command` was given, spelled for the workers.
+// The engine, memory and server flags that `command` was given, spelled for the workers.
 std::vector<std::string> FlagsToForward(const CLI::App& command);
 
 // Each returns an exit code if the program should end now, having printed help or an error.

@@ -1,0 +1,126 @@
+#include "worker/plan/ledger_table.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <utility>
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_format.h>
+
+#include "worker/base/sizes.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kBarWidth = 64;
+
+using Row = std::vector<std::string>;
+
+// Aligns cells to the right, and leaves out a column that has only its heading.
+std::vector<std::string> Align(const std::vector<Row>& rows) {
+  std::vector<std::string> lines(rows.size());
+  for (size_t column = 0; column < rows[0].size(); ++column) {
+    int width = 0;
+    for (const Row& row : std::span(rows).subspan(1)) {
+      width = std::max<int>(width, std::ssize(row[column]));
+    }
+    if (width == 0) continue;
+    width = std::max<int>(width, std::ssize(rows[0][column])) + (column == 0 ? 0 : 2);
+    for (size_t i = 0; i < rows.size(); ++i) {
+      absl::StrAppendFormat(&lines[i], "%*s", width, rows[i][column]);
+    }
+  }
+  for (std::string& line : lines) absl::StripTrailingAsciiWhitespace(&line);
+  return lines;
+}
+
+Row PlannedRow(size_t rank, const Ledger& ledger, bool labelled) {
+  return {absl::StrCat(rank),
+          labelled ? "planned" : "",
+          FormatBytes(ledger.weights_bytes),
+          FormatBytes(ledger.workspace_bytes),
+          FormatBytes(ledger.overhead_bytes),
+          FormatBytes(ledger.kv_floor_bytes),
+          "",
+          FormatBytes(ledger.kv_ceiling_bytes),
+          FormatBytes(ledger.peak_bytes()),
+          FormatBytes(ledger.budget_bytes),
+          ledger.swap_bytes > 0 ? FormatBytes(ledger.swap_bytes) : ""};
+}
+
+Row MeasuredRow(const MeasuredMemory& memory) {
+  const int64_t allocated =
+      memory.weights_bytes + memory.workspace_bytes + memory.kv_committed_bytes;
+  const std::optional<int64_t> overhead = memory.overhead_bytes;
+  return {"",
+          "measured",
+          FormatBytes(memory.weights_bytes),
+          FormatBytes(memory.workspace_bytes),
+          overhead ? FormatBytes(*overhead) : "?",
+          "",
+          FormatBytes(memory.kv_committed_bytes),
+          "",
+          overhead ? FormatBytes(allocated + *overhead) : "?",
+          "",
+          ""};
+}
+
+// The closing bracket stands at the budget, so a plan that does not fit runs through it.
+std::string Bar(const Ledger& ledger, int64_t committed_bytes, int64_t full_width_bytes) {
+  const auto cells = [&](int64_t bytes) -> size_t {
+    return std::lround(kBarWidth * static_cast<double>(bytes) /
+                       static_cast<double>(full_width_bytes));
+  };
+  const std::array<std::pair<char, int64_t>, 6> ends = {
+      {{'#', ledger.weights_bytes},
+       {'=', ledger.weights_bytes + ledger.workspace_bytes},
+       {'+', ledger.fixed_bytes()},
+       {'K', ledger.fixed_bytes() + committed_bytes},
+       {'k', ledger.peak_bytes()},
+       {'.', ledger.budget_bytes}}};
+  std::string bar;
+  for (const auto& [mark, bytes] : ends) bar.resize(std::max(bar.size(), cells(bytes)), mark);
+  return "[" + bar.insert(cells(ledger.budget_bytes), "]");
+}
+
+}  // namespace
+
+std::vector<std::string> LedgerTable(std::span<const Ledger> planned,
+                                     std::span<const MeasuredMemory> measured) {
+  std::vector<Row> rows = {{"rank", "", "weights", "workspace", "overhead", "KV floor", "KV now",
+                            "KV ceiling", "total", "budget", "host swap"}};
+  int64_t widest_bytes = 1;
+  for (size_t rank = 0; rank < planned.size(); ++rank) {
+    rows.push_back(PlannedRow(rank, planned[rank], !measured.empty()));
+    if (!measured.empty()) rows.push_back(MeasuredRow(measured[rank]));
+    widest_bytes = std::max({widest_bytes, planned[rank].budget_bytes, planned[rank].peak_bytes()});
+  }
+  std::vector<std::string> lines = Align(rows);
+  for (size_t rank = 0; rank < planned.size(); ++rank) {
+    const int64_t committed_bytes =
+        measured.empty() ? planned[rank].kv_floor_bytes : measured[rank].kv_committed_bytes;
+    lines.push_back(
+        absl::StrFormat("%4d  %s", rank, Bar(planned[rank], committed_bytes, widest_bytes)));
+  }
+  lines.emplace_back("      # weights  = workspace  + overhead  K KV  k KV on demand  ] budget");
+  return lines;
+}
+
+std::string CapacityLine(const KvCapacity& capacity, int max_model_len) {
+  // Rounded down, since 1.99 requests are not two.
+  return absl::StrFormat(
+      "KV capacity: %d blocks, %d tokens, %.2f full-length requests of %d tokens",
+      capacity.num_blocks, capacity.num_tokens, std::floor(capacity.num_full_requests * 100) / 100,
+      max_model_len);
+}
+
+std::vector<std::string> LedgerLines(const JobPlan& job, std::span<const MeasuredMemory> measured) {
+  std::vector<Ledger> planned;
+  for (const RankPlan& rank : job.ranks) planned.push_back(rank.ledger);
+  std::vector<std::string> lines = LedgerTable(planned, measured);
+  lines.push_back(CapacityLine(job.kv_capacity(), job.limits.max_model_len));
+  return lines;
+}
+
+}  // namespace lockstep

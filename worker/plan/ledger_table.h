@@ -1,0 +1,21 @@
+// Ledgers as text: the one table of `lockstep plan`, the start-up log and `lockstep status`.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "worker/plan/job_plan.h"
+
+namespace lockstep {
+
+// A row and a bar for each rank. `measured` is by rank too, or empty before there is a server.
+std::vector<std::string> LedgerTable(std::span<const Ledger> planned,
+                                     std::span<const MeasuredMemory> measured);
+
+std::string CapacityLine(const KvCapacity& capacity, int max_model_len);
+
+// Both of those.
+std::vector<std::string> LedgerLines(const JobPlan& job, std::span<const MeasuredMemory> measured);
+
+}  // namespace lockstep
