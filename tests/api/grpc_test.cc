@@ -195,7 +195,7 @@ TEST_F(ServerTest, AStreamHasAPieceForEachTokenAndJoinsToTheUnaryAnswer) {
   const std::string third = R"(
       token_ids: 257 logprobs { token_id: 257 logprob: -0.5 }
       finish_reason: FINISH_REASON_STOP stop_token_id: 257
-      usage { prompt_tokens: 3 completion_tokens: 3 total_tokens: 6 } )";
+      usage { prompt_tokens: 3 completion_tokens: 3 total_tokens: 6 prompt_tokens_details {} } )";
 
   Stream stream = Open(Ask(request));
   play(0);
@@ -215,7 +215,8 @@ TEST_F(ServerTest, ScoringAPromptAnswersWithoutAToken) {
   engine_.Emit(0, {.prompt = {{'H', -1}}, .finish = FinishReason::kLength});
   EXPECT_EQ(stream.Read().ShortDebugString(), Response(R"(
       request_id: '0' prompt_token_ids: [256, 72] prompt_logprobs { token_id: 72 logprob: -1 }
-      finish_reason: FINISH_REASON_LENGTH usage { prompt_tokens: 2 total_tokens: 2 })"));
+      finish_reason: FINISH_REASON_LENGTH
+      usage { prompt_tokens: 2 total_tokens: 2 prompt_tokens_details {} })"));
 }
 
 TEST_F(ServerTest, AStopStringFreesTheRequestAndLaterTokensDoNotCount) {
@@ -224,8 +225,14 @@ TEST_F(ServerTest, AStopStringFreesTheRequestAndLaterTokensDoNotCount) {
   EXPECT_EQ(answer.get().value().ShortDebugString(), Response(R"(
       request_id: '0' text: 'a' token_ids: [97, 98, 99] prompt_token_ids: [256, 72]
       finish_reason: FINISH_REASON_STOP stop_string: 'bc'
-      usage { prompt_tokens: 2 completion_tokens: 3 total_tokens: 5 })"));
+      usage { prompt_tokens: 2 completion_tokens: 3 total_tokens: 5 prompt_tokens_details {} })"));
   EXPECT_TRUE(engine_.IsCancelled(0));
+}
+
+TEST_F(ServerTest, UsageCountsTheCachedTokens) {
+  auto answer = GenerateAsync("prompt: 'Hello' sampling { stop: 'a' }");
+  engine_.Emit(0, {.output = {{'a', -1}}, .num_cached_tokens = 4});
+  EXPECT_EQ(answer.get().value().usage().prompt_tokens_details().cached_tokens(), 4);
 }
 
 TEST_F(ServerTest, CancellationFreesTheRequest) {

@@ -139,7 +139,7 @@ TEST_F(RequestPathTest, AStopStringEndsInsideATokenAndDropsTheRest) {
   const auto chunks = transcriber.Push(Output({'a', '-', kWord, 'z'}, FinishReason::kLength));
   ASSERT_THAT(Texts(chunks), ElementsAre("a", "", ""));
   EXPECT_THAT(*chunks[2].ending,
-              testing::FieldsAre(Ending::Reason::kStopString, testing::_, "-wo", 3, 3));
+              testing::FieldsAre(Ending::Reason::kStopString, testing::_, "-wo", 3, 3, 0));
   EXPECT_THAT(transcriber.Push(Output({'z'})), IsEmpty());
 }
 
@@ -147,7 +147,7 @@ TEST_F(RequestPathTest, AStopTokenIsCountedButNotShownAndReleasesHeldText) {
   Transcriber transcriber = TranscriberFor({.stop = {"ab"}, .stop_token_ids = {'b'}});
   const auto chunks = transcriber.Push(Output(Ids("ab"), FinishReason::kStopToken));
   ASSERT_THAT(Texts(chunks), ElementsAre("", "a"));
-  EXPECT_THAT(*chunks[1].ending, testing::FieldsAre(Ending::Reason::kStopToken, 'b', "", 3, 2));
+  EXPECT_THAT(*chunks[1].ending, testing::FieldsAre(Ending::Reason::kStopToken, 'b', "", 3, 2, 0));
 }
 
 TEST_F(RequestPathTest, TheTokenLimitMayCutACharacter) {

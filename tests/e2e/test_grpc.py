@@ -77,7 +77,10 @@ def test_text_and_its_ids_give_one_answer(generate, pb):
     assert answer.text == TOKENIZER.decode(answer.token_ids)
     assert answer.finish_reason == pb.FINISH_REASON_LENGTH
     assert answer.usage == pb.Usage(
-        prompt_tokens=len(prompt), completion_tokens=24, total_tokens=len(prompt) + 24
+        prompt_tokens=len(prompt),
+        completion_tokens=24,
+        total_tokens=len(prompt) + 24,
+        prompt_tokens_details={"cached_tokens": 0},
     )
     assert not answer.logprobs and not answer.prompt_logprobs
 

@@ -37,6 +37,7 @@ void WriteEnding(const Ending& ending, v1::GenerateResponse& out) {
   usage.set_prompt_tokens(ending.prompt_tokens);
   usage.set_completion_tokens(ending.completion_tokens);
   usage.set_total_tokens(ending.prompt_tokens + ending.completion_tokens);
+  usage.mutable_prompt_tokens_details()->set_cached_tokens(ending.cached_tokens);
 }
 
 }  // namespace

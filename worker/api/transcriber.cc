@@ -5,6 +5,7 @@ namespace lockstep {
 std::vector<Chunk> Transcriber::Push(const RequestUpdate& update) {
   std::vector<Chunk> chunks;
   if (ended_) return chunks;
+  cached_tokens_ = update.num_cached_tokens;
 
   const bool ends_in_stop_token = update.finish == FinishReason::kStopToken;
   for (const ScoredToken& token : update.output) {
@@ -35,7 +36,8 @@ void Transcriber::End(Ending::Reason reason, Chunk& chunk) {
   chunk.ending = {.reason = reason,
                   .stop_token = last_token_,
                   .prompt_tokens = prompt_tokens_,
-                  .completion_tokens = completion_tokens_};
+                  .completion_tokens = completion_tokens_,
+                  .cached_tokens = cached_tokens_};
 }
 
 }  // namespace lockstep

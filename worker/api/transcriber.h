@@ -20,6 +20,7 @@ struct Ending {
   std::string stop_string;  // With kStopString.
   int prompt_tokens;
   int completion_tokens;
+  int cached_tokens;  // Of the prompt's, those that the prefix cache had.
 };
 
 // One token of an answer, with the text that it releases.
@@ -50,6 +51,7 @@ class Transcriber {
   std::unique_ptr<Detokenizer> detokenizer_;
   int prompt_tokens_;
   int completion_tokens_ = 0;
+  int cached_tokens_ = 0;
   TokenId last_token_ = 0;
   bool ended_ = false;
 };
