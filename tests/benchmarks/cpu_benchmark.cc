@@ -101,10 +101,10 @@ void ReadBandwidth(benchmark::State& state) {
   constexpr int kStreams = 8;
   constexpr int64_t kStreamBytes =
       (64 << 20) + 4352;  // Not a power of two, or they share cache sets.
-  Arena arena = Arena::Reserve(2 * kStreams * kStreamBytes).value();
+  ThreadPool pool(2);
+  Arena arena = Arena::Allocate(2 * kStreams * kStreamBytes, pool).value();
   const std::span<char> memory = arena.Take<char>(arena.bytes_left());
   std::memset(memory.data(), 1, memory.size());
-  ThreadPool pool(2);
   for (auto _ : state) {
     pool.Run(2, [&](int half, int /*thread*/) {
       const char* first = &memory[half * kStreams * kStreamBytes];

@@ -1,6 +1,6 @@
 lockstep_library(cpu_backend
-  SOURCES cpu/cpu_backend.cc cpu/exchange.cc cpu/kernel_choice.cc cpu/matmul.cc cpu/output_head.cc
-          cpu/paged_attention.cc cpu/sampler.cc
+  SOURCES cpu/cpu_backend.cc cpu/exchange.cc cpu/kernel_choice.cc cpu/kv_cache.cc cpu/matmul.cc
+          cpu/output_head.cc cpu/paged_attention.cc cpu/sampler.cc
   PUBLIC lockstep::cluster lockstep::plan)
 
 lockstep_library(device_choice

@@ -1,5 +1,5 @@
 lockstep_library(cluster
-  SOURCES host.cc launcher_channel.cc watchdog.cc world.cc
+  SOURCES cgroup.cc host.cc host_memory.cc launcher_channel.cc watchdog.cc world.cc
   PUBLIC lockstep::plan)
 
 # Apart, so that everything else links and runs without MPI.

@@ -16,25 +16,12 @@
 #include <absl/strings/str_split.h>
 #include <glog/logging.h>
 
+#include "worker/cluster/cgroup.h"
+
 namespace lockstep {
 namespace {
 
 namespace fs = std::filesystem;
-
-// This process's cgroup and its ancestors: a limit may be set on any of them.
-std::vector<fs::path> CgroupFolders() {
-  std::vector<fs::path> folders;
-  std::ifstream list("/proc/self/cgroup");
-  for (std::string line; std::getline(list, line);) {
-    const std::vector<std::string> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
-    fs::path folder = fs::path("/sys/fs/cgroup") / fields.at(1);
-    folders.push_back(folder);
-    for (const fs::path& part : fs::path(fields.at(2)).relative_path()) {
-      folders.push_back(folder /= part);
-    }
-  }
-  return folders;
-}
 
 struct HostLimits {
   int64_t memory_bytes = int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);

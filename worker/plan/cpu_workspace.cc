@@ -23,6 +23,7 @@ CpuWorkspace::CpuWorkspace(const JobPlan& job, int rank)
   exchange_bytes =
       std::max({bytes(buffers[kResidual]), bytes(int64_t{kLogitsTileRows} * job.LogitsWidth()),
                 Arena::Footprint(kLogitsTileRows * sizeof(ReadoutResult))});
+  shared_bytes = SharedBytes(std::ssize(job.ranks), exchange_bytes);
 
   private_bytes = bytes(matmul_input) + std::ssize(config.rope) * bytes(rotations) +
                   bytes(page_table) + bytes(token_table) +

@@ -13,6 +13,11 @@ struct CpuWorkspace {
   // Logits are computed for this many rows at a time, however many a step wants.
   static constexpr int kLogitsTileRows = 48;
 
+  // Each rank has a count of rounds and two buffers, and holds every other rank's as well.
+  static constexpr int64_t SharedBytes(int num_ranks, int64_t exchange_bytes) {
+    return num_ranks * (128 + 2 * exchange_bytes);
+  }
+
   CpuWorkspace(const JobPlan& job, int rank);
 
   PerBuffer<int> widths;
@@ -27,9 +32,9 @@ struct CpuWorkspace {
 
   int64_t private_bytes;   // All of those together.
   int64_t exchange_bytes;  // The most that a rank shares at once; the same on every rank.
+  int64_t shared_bytes;
 
-  // A rank has two buffers to share, and uses them in turn.
-  int64_t total_bytes() const { return private_bytes + 2 * exchange_bytes; }
+  int64_t total_bytes() const { return private_bytes + shared_bytes; }
 };
 
 }  // namespace lockstep

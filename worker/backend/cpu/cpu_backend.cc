@@ -8,33 +8,39 @@
 
 #include "worker/backend/cpu/exchange.h"
 #include "worker/backend/cpu/kernel_choice.h"
+#include "worker/backend/cpu/kv_cache.h"
 #include "worker/backend/cpu/matmul.h"
 #include "worker/backend/cpu/output_head.h"
 #include "worker/backend/cpu/paged_attention.h"
 #include "worker/backend/cpu/rows.h"
 #include "worker/base/arena.h"
+#include "worker/base/sizes.h"
 #include "worker/base/status.h"
 #include "worker/base/thread_pool.h"
+#include "worker/cluster/host.h"
+#include "worker/cluster/host_memory.h"
 
 namespace lockstep {
 namespace {
 
 // Runs a step to its end inside Launch. Activations are fp32.
-class CpuBackend final : public Backend, private Operations {
+class CpuBackend final : public Backend, private Operations, private RankMemory {
  public:
   CpuBackend(const JobPlan& job, int rank, const CpuKernels& kernels,
-             std::unique_ptr<Exchange> exchange, Arena weights, Arena workspace, Arena cache)
+             std::unique_ptr<ThreadPool> pool, std::unique_ptr<Exchange> exchange, Arena weights,
+             Arena workspace, std::unique_ptr<KvCache> cache)
       : job_(job),
         rank_(job.ranks[rank]),
         sizes_(job, rank),
         kernels_(kernels),
+        pool_(std::move(pool)),
         exchange_(std::move(exchange)),
         weights_(std::move(weights)),
         workspace_(std::move(workspace)),
-        pool_(rank_.num_threads),
-        matmul_(kernels, pool_, workspace_.Take<float>(sizes_.matmul_input)),
-        attention_(job, rank_, sizes_, kernels, pool_, workspace_, std::move(cache)),
-        head_(job, rank, sizes_, kernels, pool_, matmul_, *exchange_, workspace_) {
+        cache_(std::move(cache)),
+        matmul_(kernels, *pool_, workspace_.Take<float>(sizes_.matmul_input)),
+        attention_(job, rank_, sizes_, kernels, *pool_, workspace_, cache_->pages()),
+        head_(job, rank, sizes_, kernels, *pool_, matmul_, *exchange_, workspace_) {
     for (const Buffer buffer : kBuffers) {
       buffers_[buffer] = {workspace_.Take<float>(sizes_.buffers[buffer]).data(),
                           sizes_.widths[buffer]};
@@ -44,8 +50,30 @@ class CpuBackend final : public Backend, private Operations {
   }
 
   std::string Describe() const override {
-    return absl::StrCat("cpu, ", kernels_.name, ", ", pool_.num_threads(),
-                        pool_.num_threads() == 1 ? " thread" : " threads");
+    return absl::StrCat("cpu, ", kernels_.name, ", ", pool_->num_threads(),
+                        pool_->num_threads() == 1 ? " thread" : " threads");
+  }
+
+  RankMemory& memory() override { return *this; }
+
+  absl::Status GrowKv(int64_t bytes) override {
+    ThreadPool alone(1);  // The others belong to the steps.
+    return cache_->Grow(bytes, alone);
+  }
+
+  void ShrinkKv(int64_t bytes) override { cache_->Shrink(bytes); }
+
+  MeasuredMemory Measure() override {
+    MeasuredMemory memory = {
+        .weights_bytes = weights_.bytes_taken(),
+        .workspace_bytes = workspace_.bytes_taken() + exchange_->allocated_bytes(),
+        .kv_committed_bytes = cache_->committed_bytes()};
+    if (const std::optional<int64_t> resident = ResidentBytes()) {
+      const int64_t counted = memory.weights_bytes + memory.workspace_bytes +
+                              memory.kv_committed_bytes + cache_->resident_swap_bytes();
+      memory.overhead_bytes = std::max<int64_t>(*resident - counted, 0);
+    }
+    return memory;
   }
 
   PackedMatrix AllocateMatrix(int num_rows, int num_columns) override {
@@ -64,8 +92,8 @@ class CpuBackend final : public Backend, private Operations {
       std::vector<std::byte> staging;
       absl::Status status;
     };
-    std::vector<Loader> loaders(pool_.num_threads());
-    pool_.Run(CeilDiv(source.num_rows, batch_rows), [&](int batch, int thread) {
+    std::vector<Loader> loaders(pool_->num_threads());
+    pool_->Run(CeilDiv(source.num_rows, batch_rows), [&](int batch, int thread) {
       auto& [staging, status] = loaders[thread];
       const Range rows = {batch * batch_rows, std::min((batch + 1) * batch_rows, source.num_rows)};
       staging.resize(int64_t{rows.size()} * row_bytes);
@@ -92,6 +120,8 @@ class CpuBackend final : public Backend, private Operations {
 
   absl::Status Launch(const StepPlan& plan, Forward forward) override {
     CHECK_LE(plan.num_rows(), job_.limits.max_num_tokens);
+    cache_->Copy(plan.copies, *pool_);
+    head_.BeginStep(plan);
     places_.clear();
     for (const auto& [slot, positions] : plan.chunks) {
       for (int position = positions.begin; position < positions.end; ++position) {
@@ -102,7 +132,7 @@ class CpuBackend final : public Backend, private Operations {
     }
     attention_.BeginStep(plan, places_);
     plan_ = &plan;
-    forward(*this);
+    if (!places_.empty()) forward(*this);
     plan_ = nullptr;
     return absl::OkStatus();
   }
@@ -159,7 +189,7 @@ class CpuBackend final : public Backend, private Operations {
   Rows Outbox() { return {exchange_->outbox<float>(), buffers_[Buffer::kResidual].stride}; }
 
   void ForEachRow(absl::FunctionRef<void(int row)> visit) {
-    pool_.RunRanges(num_rows(), kRowsPerThread, [&](Range range) {
+    pool_->RunRanges(num_rows(), kRowsPerThread, [&](Range range) {
       for (int row = range.begin; row < range.end; ++row) visit(row);
     });
   }
@@ -197,10 +227,11 @@ class CpuBackend final : public Backend, private Operations {
   const RankPlan& rank_;
   const CpuWorkspace sizes_;
   const CpuKernels& kernels_;
+  std::unique_ptr<ThreadPool> pool_;
   std::unique_ptr<Exchange> exchange_;
   Arena weights_;
   Arena workspace_;
-  ThreadPool pool_;
+  std::unique_ptr<KvCache> cache_;
   ParallelMatMul matmul_;
   PagedAttention attention_;
   OutputHead head_;
@@ -211,18 +242,44 @@ class CpuBackend final : public Backend, private Operations {
   std::vector<RowPlace> places_;
 };
 
+// Collective, so that no rank takes its memory before the others on its host have looked.
+absl::Status CheckRoomOnHost(const JobPlan& job, World& world) {
+  const Ledger& ledger = job.ranks[world.rank()].ledger;
+  const std::vector<std::string> hosts = world.AllGatherText(HostName());
+  const std::vector<int64_t> needs = world.AllGatherValue(
+      ledger.weights_bytes + ledger.workspace_bytes + ledger.kv_floor_bytes +
+      std::max<int64_t>(ledger.overhead_bytes - ResidentBytes().value_or(0), 0));
+  int64_t needed = 0;
+  for (int rank = 0; rank < world.size(); ++rank) {
+    if (hosts[rank] == hosts[world.rank()]) needed += needs[rank];
+  }
+  const int64_t spare = SpareHostBytes();
+  if (needed <= spare) return world.Agree(absl::OkStatus());
+  return world.Agree(absl::OutOfRangeError(
+      absl::StrCat("the model does not fit: it needs ", FormatBytes(needed), " on ",
+                   hosts[world.rank()], " to start, but only ", FormatBytes(spare),
+                   " is free; stop what else uses the memory, or lower --max-model-len or "
+                   "--max-num-batched-tokens")));
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Backend>> CreateCpuBackend(const JobPlan& job, World& world) {
   const RankPlan& rank = job.ranks[world.rank()];
   const CpuWorkspace sizes(job, world.rank());
+  RETURN_IF_ERROR(CheckRoomOnHost(job, world));
   ASSIGN_OR_RETURN(auto exchange, Exchange::Create(world, sizes.exchange_bytes));
   ASSIGN_OR_RETURN(const CpuKernels* kernels, ChooseCpuKernels(job.precision));
-  ASSIGN_OR_RETURN(Arena weights, Arena::Reserve(rank.ledger.weights_bytes));
-  ASSIGN_OR_RETURN(Arena workspace, Arena::Reserve(sizes.private_bytes));
-  ASSIGN_OR_RETURN(Arena cache, Arena::Reserve(job.pool.ceiling_pages * rank.page_bytes));
-  return std::make_unique<CpuBackend>(job, world.rank(), *kernels, std::move(exchange),
-                                      std::move(weights), std::move(workspace), std::move(cache));
+  auto pool = std::make_unique<ThreadPool>(rank.num_threads);
+  ASSIGN_OR_RETURN(auto cache, KvCache::Reserve(rank));
+  if (const absl::Status floor = cache->Grow(rank.ledger.kv_floor_bytes, *pool); !floor.ok()) {
+    return absl::OutOfRangeError(absl::StrCat("the model does not fit: ", floor.message()));
+  }
+  ASSIGN_OR_RETURN(Arena workspace, Arena::Allocate(sizes.private_bytes, *pool));
+  ASSIGN_OR_RETURN(Arena weights, Arena::Allocate(rank.ledger.weights_bytes, *pool));
+  return std::make_unique<CpuBackend>(job, world.rank(), *kernels, std::move(pool),
+                                      std::move(exchange), std::move(weights), std::move(workspace),
+                                      std::move(cache));
 }
 
 }  // namespace lockstep

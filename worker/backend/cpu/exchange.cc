@@ -15,7 +15,9 @@
 #include "worker/base/arena.h"
 #include "worker/base/file.h"
 #include "worker/base/status.h"
+#include "worker/base/thread_pool.h"
 #include "worker/base/wait.h"
+#include "worker/plan/cpu_workspace.h"
 
 namespace lockstep {
 namespace {
@@ -29,12 +31,8 @@ class SharedMemoryExchange final : public Exchange {
     std::atomic<uint64_t> num_rounds;
   };
 
-  static int64_t TotalBytes(int num_ranks, int64_t capacity_bytes) {
-    return num_ranks * (int64_t{sizeof(Progress)} + 2 * capacity_bytes);
-  }
-
   SharedMemoryExchange(Arena memory, const World& world, int64_t capacity_bytes)
-      : memory_(std::move(memory)),
+      : Exchange(std::move(memory)),
         progress_(memory_.Take<Progress>(world.size())),
         buffers_(memory_.Take<std::byte>(2 * capacity_bytes * world.size()).data()),
         capacity_bytes_(capacity_bytes),
@@ -55,7 +53,6 @@ class SharedMemoryExchange final : public Exchange {
     return buffers_ + (2 * rank + round % 2) * capacity_bytes_;
   }
 
-  Arena memory_;
   std::span<Progress> progress_;
   std::byte* buffers_;
   int64_t capacity_bytes_;
@@ -66,7 +63,7 @@ class SharedMemoryExchange final : public Exchange {
 class MessageExchange final : public Exchange {
  public:
   MessageExchange(Arena memory, World& world, int64_t capacity_bytes)
-      : memory_(std::move(memory)),
+      : Exchange(std::move(memory)),
         outbox_(memory_.Take<std::byte>(capacity_bytes)),
         inboxes_(memory_.Take<std::byte>(capacity_bytes * world.size()).data()),
         world_(world) {}
@@ -80,12 +77,16 @@ class MessageExchange final : public Exchange {
   std::byte* Outbox() override { return outbox_.data(); }
   const std::byte* Inbox(int rank) const override { return inboxes_ + rank * shared_bytes_; }
 
-  Arena memory_;
   std::span<std::byte> outbox_;
   std::byte* inboxes_;
   World& world_;
   int64_t shared_bytes_ = 0;
 };
+
+absl::StatusOr<Arena> PrivateMemory(int64_t bytes) {
+  ThreadPool alone(1);
+  return Arena::Allocate(bytes, alone);
+}
 
 // Rank 0 makes an anonymous file, and the others open it through /proc. It has no name to leak when
 // a job is killed, and a container's small /dev/shm does not limit it. Fails on a rank that is on
@@ -111,9 +112,9 @@ absl::StatusOr<Arena> MapSharedMemory(World& world, int64_t bytes) {
 
 absl::StatusOr<std::unique_ptr<Exchange>> Exchange::Create(World& world, int64_t capacity_bytes) {
   capacity_bytes = Arena::Footprint(capacity_bytes);
-  const int64_t bytes = SharedMemoryExchange::TotalBytes(world.size(), capacity_bytes);
+  const int64_t bytes = CpuWorkspace::SharedBytes(world.size(), capacity_bytes);
   absl::StatusOr<Arena> memory =
-      world.size() == 1 ? Arena::Reserve(bytes) : MapSharedMemory(world, bytes);
+      world.size() == 1 ? PrivateMemory(bytes) : MapSharedMemory(world, bytes);
   if (!memory.ok()) return CreateOverMessages(world, capacity_bytes);
   return std::make_unique<SharedMemoryExchange>(*std::move(memory), world, capacity_bytes);
 }
@@ -121,7 +122,8 @@ absl::StatusOr<std::unique_ptr<Exchange>> Exchange::Create(World& world, int64_t
 absl::StatusOr<std::unique_ptr<Exchange>> Exchange::CreateOverMessages(World& world,
                                                                        int64_t capacity_bytes) {
   capacity_bytes = Arena::Footprint(capacity_bytes);
-  ASSIGN_OR_RETURN(Arena memory, Arena::Reserve(capacity_bytes * (world.size() + 1)));
+  ASSIGN_OR_RETURN(Arena memory,
+                   PrivateMemory(CpuWorkspace::SharedBytes(world.size(), capacity_bytes)));
   return std::make_unique<MessageExchange>(std::move(memory), world, capacity_bytes);
 }
 

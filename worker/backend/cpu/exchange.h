@@ -3,9 +3,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <utility>
 
 #include <absl/status/statusor.h>
 
+#include "worker/base/arena.h"
 #include "worker/cluster/world.h"
 
 namespace lockstep {
@@ -20,11 +22,13 @@ class Exchange {
   // Over shared memory if all ranks can reach it, else over messages. Collective.
   static absl::StatusOr<std::unique_ptr<Exchange>> Create(World& world, int64_t capacity_bytes);
 
-  // The same, always over messages.
+  // The same, always over messages. It takes as much memory, so a plan holds wherever ranks land.
   static absl::StatusOr<std::unique_ptr<Exchange>> CreateOverMessages(World& world,
                                                                       int64_t capacity_bytes);
 
   virtual ~Exchange() = default;
+
+  int64_t allocated_bytes() const { return memory_.bytes_taken() + memory_.bytes_left(); }
 
   // Where to write what the next Share will show. Writing does not disturb the inboxes.
   template <typename T>
@@ -40,6 +44,11 @@ class Exchange {
   const T* inbox(int rank) const {
     return reinterpret_cast<const T*>(Inbox(rank));
   }
+
+ protected:
+  explicit Exchange(Arena memory) : memory_(std::move(memory)) {}
+
+  Arena memory_;
 
  private:
   virtual std::byte* Outbox() = 0;

@@ -22,11 +22,19 @@ OutputHead::OutputHead(const JobPlan& job, int rank, const CpuWorkspace& sizes,
   results_.reserve(job.limits.max_num_tokens);
 }
 
+void OutputHead::BeginStep(const StepPlan& plan) {
+  results_.clear();
+  const TokenId* next = plan.restored_tokens.data();
+  for (const auto& [slot, positions] : plan.restored) {
+    std::copy_n(next, positions.size(), History(slot).begin() + positions.begin);
+    next += positions.size();
+  }
+}
+
 void OutputHead::ReadOut(const StepPlan& plan, std::span<const RowPlace> places, Rows hidden,
                          const PackedMatrix& weight) {
   const int num_ranks = static_cast<int>(job_.ranks.size());
   const int vocab_size = job_.config.vocab_size;
-  results_.clear();
   for (std::span<const Readout> rest = plan.readouts; !rest.empty();) {
     const int num_rows = std::min(static_cast<int>(rest.size()), CpuWorkspace::kLogitsTileRows);
     const std::span<const Readout> tile = rest.first(num_rows);

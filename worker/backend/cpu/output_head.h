@@ -26,6 +26,9 @@ class OutputHead {
   // The token of a sequence at some position: an input, or a sample that waits to become one.
   TokenId& token(RowPlace place) { return History(place.slot)[place.position]; }
 
+  // Drops the last results, and takes in the tokens of restored sequences.
+  void BeginStep(const StepPlan& plan);
+
   void ReadOut(const StepPlan& plan, std::span<const RowPlace> places, Rows hidden,
                const PackedMatrix& weight);
 

@@ -3,19 +3,17 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <utility>
 
 namespace lockstep {
 
 PagedAttention::PagedAttention(const JobPlan& job, const RankPlan& rank, const CpuWorkspace& sizes,
                                const CpuKernels& kernels, ThreadPool& pool, Arena& workspace,
-                               Arena cache)
+                               std::byte* pages)
     : job_(job),
       rank_(rank),
       kernels_(kernels),
       pool_(pool),
-      cache_(std::move(cache)),
-      pages_(cache_.Take<std::byte>(job.pool.ceiling_pages * rank.page_bytes).data()),
+      pages_(pages),
       page_table_(workspace.Take<int32_t>(sizes.page_table)) {
   for (Rows& rotations : rotations_) {
     rotations = {workspace.Take<float>(sizes.rotations).data(), job.config.head_dim};

@@ -13,12 +13,12 @@
 
 namespace lockstep {
 
-// A rank's KV cache, and attention over it. A page is [layer in the page][KV head][block].
+// Attention over a rank's KV cache. A page is [layer in the page][KV head][block].
 class PagedAttention {
  public:
   // Takes its tables from `workspace`. The other references must outlive it.
   PagedAttention(const JobPlan& job, const RankPlan& rank, const CpuWorkspace& sizes,
-                 const CpuKernels& kernels, ThreadPool& pool, Arena& workspace, Arena cache);
+                 const CpuKernels& kernels, ThreadPool& pool, Arena& workspace, std::byte* pages);
 
   // Does once what all layers of the step share. `places` must last until the step ends.
   void BeginStep(const StepPlan& plan, std::span<const RowPlace> places);
@@ -47,7 +47,6 @@ class PagedAttention {
   const RankPlan& rank_;
   const CpuKernels& kernels_;
   ThreadPool& pool_;
-  Arena cache_;
   std::byte* pages_;
   std::span<int32_t> page_table_;
 

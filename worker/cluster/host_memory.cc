@@ -1,0 +1,64 @@
+#include "worker/cluster/host_memory.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+#include <limits>
+#include <string>
+
+#include "worker/cluster/cgroup.h"
+
+namespace lockstep {
+namespace {
+
+namespace fs = std::filesystem;
+
+// From a file of lines that start with a name and a number.
+std::optional<int64_t> ReadField(const fs::path& file, const std::string& name) {
+  std::ifstream lines(file);
+  int64_t value = 0;
+  for (std::string word; lines >> word >> value;) {
+    if (word == name) return value;
+    lines.ignore(std::numeric_limits<std::streamsize>::max(), '\n');
+  }
+  return std::nullopt;
+}
+
+// The last of a machine's memory is left to the programs that run from it.
+int64_t LessMargin(int64_t free_bytes, int64_t total_bytes) {
+  return free_bytes - std::clamp<int64_t>(total_bytes / 64, 8 << 20, 256 << 20);
+}
+
+}  // namespace
+
+int64_t SpareHostBytes() {
+  const int64_t host_bytes = int64_t{sysconf(_SC_PHYS_PAGES)} * getpagesize();
+  const std::optional<int64_t> available_kib = ReadField("/proc/meminfo", "MemAvailable:");
+  int64_t spare = LessMargin(available_kib ? *available_kib << 10 : host_bytes, host_bytes);
+
+  for (const fs::path& folder : CgroupFolders()) {
+    int64_t limit = 0;
+    int64_t used = 0;
+    const bool version_1 = std::ifstream(folder / "memory.limit_in_bytes") >> limit &&
+                           std::ifstream(folder / "memory.usage_in_bytes") >> used;
+    const bool limited = version_1 || (std::ifstream(folder / "memory.max") >> limit &&
+                                       std::ifstream(folder / "memory.current") >> used);
+    if (!limited || limit >= host_bytes) continue;
+    for (const std::string list : {"active_file", "inactive_file"}) {
+      used -= ReadField(folder / "memory.stat", version_1 ? "total_" + list : list).value_or(0);
+    }
+    spare = std::min(spare, LessMargin(limit - used, limit));
+  }
+  return std::max<int64_t>(spare, 0);
+}
+
+std::optional<int64_t> ResidentBytes() {
+  int64_t mapped_pages = 0;
+  int64_t resident_pages = 0;
+  if (!(std::ifstream("/proc/self/statm") >> mapped_pages >> resident_pages)) return std::nullopt;
+  return resident_pages * getpagesize();
+}
+
+}  // namespace lockstep
