@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <iostream>
 
+#include "worker/base/heap.h"
 #include "worker/base/logging.h"
 #include "worker/base/status.h"
 #include "worker/cluster/launcher_channel.h"
@@ -39,10 +40,12 @@ void ReportFailure(const absl::Status& failure, const JobOptions& options) {
 
 // After a failure it exits without the usual clean-up, which could wait for ever on a stuck GPU.
 int Main(int argc, char** argv) {
+  ConfigureHeap();
   JobOptions options;
   if (const auto exit_code = ParseWorkerCommandLine(argc, argv, options)) return *exit_code;
   StartLogging(argv[0]);
   std::unique_ptr<World> world = JoinWorld();
+  const HeapTrimmer trimmer;
   const bool leads = world->rank() == 0;
   Leader leader(options);
 
