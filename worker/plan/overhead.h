@@ -13,10 +13,12 @@ struct RequestCaps {
   int64_t unsent_bytes = 0;  // Answers that have yet to go out.
 };
 
-// An upper bound. It reads all of `job` but the pool, the caps, and the ledgers' overhead and KV.
+// An upper bound. It reads neither the caps nor the ledgers' overhead and KV, and of the pool only
+// ceiling_pages, with which it never falls. On a CPU, rank 0's includes a reserve for requests.
 int64_t OverheadBytes(const JobPlan& job, int rank);
 
-// For a plan that is otherwise complete, and fits.
+// For a plan that is otherwise complete, and fits. On a CPU they are the reserve and what the plan
+// leaves of the budget, so they can never take rank 0 past it.
 RequestCaps CapsFor(const JobPlan& job);
 
 }  // namespace lockstep
