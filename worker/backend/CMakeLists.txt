@@ -1,5 +1,5 @@
 lockstep_library(cpu_backend
-  SOURCES cpu/cpu_backend.cc cpu/exchange.cc cpu/kernel_choice.cc cpu/kv_cache.cc cpu/matmul.cc
+  SOURCES cpu/cpu_backend.cc cpu/exchange.cc cpu/kernel_choice.cc cpu/kv_memory.cc cpu/matmul.cc
           cpu/output_head.cc cpu/paged_attention.cc cpu/sampler.cc
   PUBLIC lockstep::cluster lockstep::plan)
 

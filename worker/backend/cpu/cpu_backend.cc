@@ -8,7 +8,7 @@
 
 #include "worker/backend/cpu/exchange.h"
 #include "worker/backend/cpu/kernel_choice.h"
-#include "worker/backend/cpu/kv_cache.h"
+#include "worker/backend/cpu/kv_memory.h"
 #include "worker/backend/cpu/matmul.h"
 #include "worker/backend/cpu/output_head.h"
 #include "worker/backend/cpu/paged_attention.h"
@@ -28,7 +28,7 @@ class CpuBackend final : public Backend, private Operations, private RankMemory 
  public:
   CpuBackend(const JobPlan& job, int rank, const CpuKernels& kernels,
              std::unique_ptr<ThreadPool> pool, std::unique_ptr<Exchange> exchange, Arena weights,
-             Arena workspace, std::unique_ptr<KvCache> cache)
+             Arena workspace, std::unique_ptr<KvMemory> cache)
       : job_(job),
         rank_(job.ranks[rank]),
         sizes_(job, rank),
@@ -231,7 +231,7 @@ class CpuBackend final : public Backend, private Operations, private RankMemory 
   std::unique_ptr<Exchange> exchange_;
   Arena weights_;
   Arena workspace_;
-  std::unique_ptr<KvCache> cache_;
+  std::unique_ptr<KvMemory> cache_;
   ParallelMatMul matmul_;
   PagedAttention attention_;
   OutputHead head_;
@@ -271,7 +271,7 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateCpuBackend(const JobPlan& job, Wo
   ASSIGN_OR_RETURN(auto exchange, Exchange::Create(world, sizes.exchange_bytes));
   ASSIGN_OR_RETURN(const CpuKernels* kernels, ChooseCpuKernels(job.precision));
   auto pool = std::make_unique<ThreadPool>(rank.num_threads);
-  ASSIGN_OR_RETURN(auto cache, KvCache::Reserve(rank));
+  ASSIGN_OR_RETURN(auto cache, KvMemory::Reserve(rank));
   if (const absl::Status floor = cache->Grow(rank.ledger.kv_floor_bytes, *pool); !floor.ok()) {
     return absl::OutOfRangeError(absl::StrCat("the model does not fit: ", floor.message()));
   }

@@ -21,10 +21,10 @@ namespace lockstep {
 // The cache has addresses for its ceiling. The committed part is resident, and the rest is
 // inaccessible, so that no huge page reaches into it and a stray access faults. One thread may
 // resize it while another runs steps.
-class KvCache {
+class KvMemory {
  public:
   // Nothing is committed yet.
-  static absl::StatusOr<std::unique_ptr<KvCache>> Reserve(const RankPlan& rank);
+  static absl::StatusOr<std::unique_ptr<KvMemory>> Reserve(const RankPlan& rank);
 
   std::byte* pages() const { return cache_.data(); }
   int64_t committed_bytes() const { return committed_bytes_; }
@@ -40,7 +40,7 @@ class KvCache {
   void Copy(std::span<const PageCopy> copies, ThreadPool& pool);
 
  private:
-  KvCache(Mapping cache, Mapping swap, int64_t page_bytes);
+  KvMemory(Mapping cache, Mapping swap, int64_t page_bytes);
   absl::Status Extend(int64_t bytes, ThreadPool& pool);
 
   const Mapping cache_;

@@ -1,4 +1,4 @@
-#include "worker/backend/cpu/kv_cache.h"
+#include "worker/backend/cpu/kv_memory.h"
 
 #include <sys/mman.h>
 #include <unistd.h>
@@ -24,23 +24,24 @@ int64_t WholeSystemPages(int64_t bytes) { return RoundUp(bytes, int64_t{getpages
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<KvCache>> KvCache::Reserve(const RankPlan& rank) {
+absl::StatusOr<std::unique_ptr<KvMemory>> KvMemory::Reserve(const RankPlan& rank) {
   constexpr int kFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
   ASSIGN_OR_RETURN(Mapping cache, Mapping::Create(rank.ledger.kv_ceiling_bytes, PROT_NONE, kFlags));
   ASSIGN_OR_RETURN(Mapping swap,
                    Mapping::Create(rank.ledger.swap_bytes, PROT_READ | PROT_WRITE, kFlags));
   madvise(cache.data(), cache.size(), MADV_HUGEPAGE);
   madvise(swap.data(), swap.size(), MADV_NOHUGEPAGE);
-  return std::unique_ptr<KvCache>(new KvCache(std::move(cache), std::move(swap), rank.page_bytes));
+  return std::unique_ptr<KvMemory>(
+      new KvMemory(std::move(cache), std::move(swap), rank.page_bytes));
 }
 
-KvCache::KvCache(Mapping cache, Mapping swap, int64_t page_bytes)
+KvMemory::KvMemory(Mapping cache, Mapping swap, int64_t page_bytes)
     : cache_(std::move(cache)),
       swap_(std::move(swap)),
       page_bytes_(page_bytes),
       written_swap_pages_(swap_.size() / page_bytes) {}
 
-absl::Status KvCache::Grow(int64_t bytes, ThreadPool& pool) {
+absl::Status KvMemory::Grow(int64_t bytes, ThreadPool& pool) {
   CHECK_LE(bytes, cache_.size());
   const int64_t old_bytes = committed_bytes_;
   absl::Status status;
@@ -57,7 +58,7 @@ absl::Status KvCache::Grow(int64_t bytes, ThreadPool& pool) {
   return status;
 }
 
-absl::Status KvCache::Extend(int64_t bytes, ThreadPool& pool) {
+absl::Status KvMemory::Extend(int64_t bytes, ThreadPool& pool) {
   const int64_t begin = WholeSystemPages(committed_bytes_);
   const int64_t length = WholeSystemPages(bytes) - begin;
   if (mprotect(pages() + begin, length, PROT_READ | PROT_WRITE) != 0) {
@@ -71,7 +72,7 @@ absl::Status KvCache::Extend(int64_t bytes, ThreadPool& pool) {
   return absl::OkStatus();
 }
 
-void KvCache::Shrink(int64_t bytes) {
+void KvMemory::Shrink(int64_t bytes) {
   CHECK_LE(bytes, committed_bytes_);
   const int64_t begin = WholeSystemPages(bytes);
   const int64_t length = WholeSystemPages(committed_bytes_.exchange(bytes)) - begin;
@@ -81,7 +82,7 @@ void KvCache::Shrink(int64_t bytes) {
 
 // A copy may overwrite what an earlier one read, so threads share out the bytes of a page, and each
 // makes every copy.
-void KvCache::Copy(std::span<const PageCopy> copies, ThreadPool& pool) {
+void KvMemory::Copy(std::span<const PageCopy> copies, ThreadPool& pool) {
   using enum PageCopy::Route;
   constexpr int kLineBytes = 64;
   constexpr int kLinesPerThread = 256;
