@@ -26,15 +26,18 @@ std::vector<std::pair<TokenId, float>> Numbers(const RequestUpdate& answer) {
   return numbers;
 }
 
-// A mix of lengths and of ways to sample. The longest prompts cross a span of attention.
+// A mix of lengths and of ways to sample. The longest prompts cross a span of attention, and begin
+// alike.
 std::vector<Request> MixedRequests(int count) {
   std::mt19937 random(7);
   std::vector<Request> requests(count);
   for (int i = 0; i < count; ++i) {
     Request& request = requests[i];
-    request.prompt.resize(1 + random() % (i % 8 == 0 ? 300 : 70));
+    const bool is_long = i % 7 == 0;
+    request.prompt.resize(is_long ? 200 + random() % 90 : 1 + random() % 40);
     for (TokenId& token : request.prompt) token = static_cast<TokenId>(random() % 256);
-    request.max_tokens = 20 + random() % 50;
+    if (is_long) std::copy_n(requests[0].prompt.begin(), 170, request.prompt.begin());
+    request.max_tokens = is_long ? 20 : 140 + random() % 30;
     request.sampling = {.repetition_penalty = i % 3 == 0 ? 1.3F : 1,
                         .frequency_penalty = i % 5 == 0 ? 0.5F : 0,
                         .temperature = i % 2 == 0 ? 0 : 1.2F,
@@ -72,26 +75,39 @@ Outcome Serve(const fs::path& folder, const EngineOptions& options, int num_rank
 
 class Invariance : public testing::TestWithParam<std::string> {};
 
-TEST_P(Invariance, AnAnswerIsTheSameAloneAmongOthersAndAfterPreemption) {
+TEST_P(Invariance, AnAnswerIsTheSameWhateverBecomesOfItsKv) {
   const fs::path folder = Fixture("models") / GetParam();
   const std::vector<Request> requests = MixedRequests(32);
   const auto serve = [&](EngineOptions options) {
     options.max_model_len = 384;
     return Serve(folder, options, 2, requests);
   };
-  const Outcome alone = serve({.threads = 1, .max_num_seqs = 1});
-  const Outcome together = serve({.threads = 3});
-  const Outcome chunked = serve({.threads = 1, .max_num_batched_tokens = 45});
-  const Outcome preempted = serve({.threads = 1,
-                                   .max_num_batched_tokens = 45,
-                                   .kv_cache_memory_bytes = chunked.sequence_bytes * 3 / 2});
+  const Outcome alone = serve({.threads = 1, .max_num_seqs = 1, .enable_prefix_caching = false});
+  const Outcome together = serve({.threads = 3, .kv_cache_policy = KvPolicy::kFixed});
+  // With no idle time the cache shrinks whenever a request ends, and the others' blocks move.
+  const Outcome elastic = serve({.threads = 1, .max_num_batched_tokens = 45, .kv_idle_seconds = 0});
+  const auto crowded = [&](int64_t swap_bytes) {
+    return serve({.threads = 1,
+                  .max_num_batched_tokens = 45,
+                  .kv_cache_memory_bytes = elastic.sequence_bytes * 2,
+                  .swap_space_bytes = swap_bytes});
+  };
+  const Outcome recomputed = crowded(0);
+  const Outcome swapped = crowded(elastic.sequence_bytes * 32);
 
-  EXPECT_LT(together.load.num_steps, 80);
-  EXPECT_GT(preempted.load.num_preemptions, 0);
-  EXPECT_EQ(preempted.load.num_kv_pages_used, 0);
-  for (size_t i = 0; i < requests.size(); ++i) {
-    ASSERT_EQ(alone.answers[i].output.size(), requests[i].max_tokens);
-    for (const Outcome* other : {&together, &chunked, &preempted}) {
+  EXPECT_LT(together.load.num_steps, 180);
+  EXPECT_EQ(alone.load.num_cached_tokens, 0);
+  EXPECT_EQ(elastic.answers[21].num_cached_tokens, 160);  // The whole blocks of 170 tokens.
+  EXPECT_EQ(elastic.answers[28].num_cached_tokens, 0);    // It scores its prompt.
+  if (GetParam() != "mistral") {  // All its layers slide, so no request outgrows its first pages.
+    EXPECT_GT(recomputed.load.num_preemptions, 0);
+    EXPECT_GT(swapped.load.num_swaps, 0);
+  }
+  EXPECT_EQ(recomputed.load.num_swaps, 0);
+  for (const Outcome* other : {&together, &elastic, &recomputed, &swapped}) {
+    EXPECT_EQ(other->load.num_kv_pages_used + other->load.num_swap_pages_used, 0);
+    for (size_t i = 0; i < requests.size(); ++i) {
+      ASSERT_EQ(alone.answers[i].output.size(), requests[i].max_tokens);
       ASSERT_EQ(Numbers(other->answers[i]), Numbers(alone.answers[i])) << "request " << i;
     }
   }
@@ -99,6 +115,30 @@ TEST_P(Invariance, AnAnswerIsTheSameAloneAmongOthersAndAfterPreemption) {
 
 INSTANTIATE_TEST_SUITE_P(Family, Invariance, testing::ValuesIn(TinyModels()),
                          [](const auto& test) { return test.param; });
+
+TEST(LoadLog, SpeaksEveryTenSecondsThatHadWork) {
+  LoadLog log;
+  const auto at = [](int seconds) { return absl::FromUnixSeconds(seconds); };
+  EXPECT_EQ(log.Tick({}, at(100)), std::nullopt);
+  EngineLoad load = {.num_running = 3,
+                     .num_waiting = 5,
+                     .num_kv_pages = 200,
+                     .num_kv_pages_committed = 100,
+                     .num_kv_pages_used = 50,
+                     .num_preemptions = 2,
+                     .num_prompt_tokens = 1000,
+                     .num_cached_tokens = 750,
+                     .num_prefilled_tokens = 250,
+                     .num_generated_tokens = 405};
+  EXPECT_EQ(log.Tick(load, at(109)), std::nullopt);
+  EXPECT_EQ(log.Tick(load, at(110)),
+            "40.5 tokens/s generated, 25.0 prefilled; 3 running, 5 waiting; KV 25.0% used, 50.0% "
+            "committed; prefix hits 75.0%; 2 preemptions");
+  load.num_running = load.num_waiting = 0;
+  EXPECT_EQ(log.Tick(load, at(500)), std::nullopt);
+  load.num_generated_tokens += 30;
+  EXPECT_THAT(log.Tick(load, at(510)).value_or(""), testing::StartsWith("3.0 tokens/s"));
+}
 
 TEST(Coordinator, NonFiniteLogitsFailOnlyTheirOwnRequest) {
   const TempFolder copy;

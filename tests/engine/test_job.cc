@@ -56,6 +56,7 @@ std::vector<RequestUpdate> ServeAll(Coordinator& coordinator,
           CHECK(!answer.finish) << "an update came after the last";
           answer.prompt.insert(answer.prompt.end(), update.prompt.begin(), update.prompt.end());
           answer.output.insert(answer.output.end(), update.output.begin(), update.output.end());
+          answer.num_cached_tokens = update.num_cached_tokens;
           answer.finish = update.finish;
           answer.error = update.error;
         });

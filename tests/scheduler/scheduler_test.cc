@@ -112,7 +112,7 @@ int64_t Simulate(int seed) {
   const KvLayout layout(models[draw(0, 2)], draw(1, 70), limits);
   const int num_pages = layout.PagesFor(limits.max_model_len) + draw(0, 6);
   const size_t depth = draw(1, 3);
-  Scheduler scheduler(limits, layout, num_pages);
+  Scheduler scheduler(limits, layout, {num_pages, num_pages}, false);
   FakeRank rank(limits, layout, num_pages);
 
   std::map<RequestId, std::deque<std::pair<TokenId, float>>> awaited;
@@ -135,7 +135,8 @@ int64_t Simulate(int seed) {
       EXPECT_EQ(scheduler.Remove(id), awaited.erase(id) == 1);
     }
 
-    if (scheduler.Plan(plan)) {
+    std::vector<RequestUpdate> updates;
+    if (scheduler.Plan(plan, updates)) {
       EXPECT_LE(plan.num_rows(), limits.max_num_tokens);
       EXPECT_LE(plan.chunks.size(), limits.max_num_seqs);
       in_flight.push_back(rank.Run(plan));
@@ -145,7 +146,6 @@ int64_t Simulate(int seed) {
       CHECK(awaited.empty()) << "stuck with seed " << seed;
       continue;
     }
-    std::vector<RequestUpdate> updates;
     scheduler.Commit(in_flight.front(), updates);
     in_flight.pop_front();
     for (const RequestUpdate& update : updates) {
@@ -162,13 +162,13 @@ int64_t Simulate(int seed) {
       awaited.erase(update.id);
     }
   }
-  EXPECT_EQ(scheduler.pages().num_used(), 0);
-  return scheduler.num_preemptions();
+  EXPECT_EQ(scheduler.load().num_kv_pages_used, 0);
+  return scheduler.load().num_preemptions;
 }
 
 TEST(Scheduler, EveryRequestGetsItsOwnAnswerWhateverHappens) {
   int64_t num_preemptions = 0;
-  for (int seed = 0; seed < 400 && !HasFailure(); ++seed) {
+  for (int seed = 0; seed < 800 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     num_preemptions += Simulate(seed);
   }
@@ -182,8 +182,8 @@ class Steps : public testing::Test {
 
   // The sizes of the next step's chunks.
   std::vector<int> Step(Scheduler& scheduler) {
-    if (!scheduler.Plan(plan_)) return {};
     std::vector<RequestUpdate> updates;
+    if (!scheduler.Plan(plan_, updates)) return {};
     scheduler.Commit(std::vector<ReadoutResult>(plan_.readouts.size(), {.finite = true}), updates);
     std::vector<int> sizes;
     for (const Chunk& chunk : plan_.chunks) sizes.push_back(chunk.positions.size());
@@ -194,7 +194,7 @@ class Steps : public testing::Test {
 };
 
 TEST_F(Steps, RunningSequencesDecodeWhileALongPromptPrefills) {
-  Scheduler scheduler(kLimits, KvLayout({kFull}, 0, kLimits), 1000);
+  Scheduler scheduler(kLimits, KvLayout({kFull}, 0, kLimits), {1000, 1000}, false);
   scheduler.Add(1, {.prompt = {1, 2}});
   EXPECT_THAT(Step(scheduler), testing::ElementsAre(2));
   scheduler.Add(2, {.prompt = std::vector<TokenId>(130)});
@@ -206,11 +206,11 @@ TEST_F(Steps, RunningSequencesDecodeWhileALongPromptPrefills) {
 }
 
 TEST_F(Steps, SlidingLayersKeepOnlyTheirWindow) {
-  Scheduler scheduler(kLimits, KvLayout({kSliding, kFull}, 64, kLimits), 1000);
+  Scheduler scheduler(kLimits, KvLayout({kSliding, kFull}, 64, kLimits), {1000, 1000}, false);
   scheduler.Add(1, {.prompt = std::vector<TokenId>(3200)});
   for (int step = 0; step < 51; ++step) Step(scheduler);
   // Position 3200 is in block 100, and its window starts in block 98.
-  EXPECT_EQ(scheduler.pages().num_used(), 101 + 3);
+  EXPECT_EQ(scheduler.load().num_kv_pages_used, 101 + 3);
 }
 
 }  // namespace

@@ -4,35 +4,57 @@
 #include <utility>
 
 #include <absl/time/clock.h>
+#include <glog/logging.h>
 
 #include "worker/base/status.h"
 
 namespace lockstep {
+namespace {
+
+// How often rank 0 asks the others about their memory: while it waits for them to resize, while it
+// serves, and while it rests.
+constexpr absl::Duration kResizingSurveyPeriod = absl::Microseconds(200);
+constexpr absl::Duration kBusySurveyPeriod = absl::Seconds(1);
+constexpr absl::Duration kIdleSurveyPeriod = absl::Seconds(3);
+
+}  // namespace
 
 Coordinator::Coordinator(Rank& rank)
-    : rank_(rank), scheduler_(rank.job().limits, rank.job().kv, rank.job().pool.ceiling_pages) {
+    : rank_(rank),
+      scheduler_(rank.job().limits, rank.job().kv, rank.job().pool,
+                 rank.options().enable_prefix_caching),
+      sizer_(rank.job().pool, absl::Seconds(rank.options().kv_idle_seconds)),
+      memory_(rank.measured_memory()) {
   const absl::MutexLock lock(&mutex_);
   PublishLoad();
 }
 
 absl::Status Coordinator::Run() {
-  absl::Status status;
-  while (ReadMailbox() && (status = Step()).ok()) Deliver();
+  absl::StatusOr<bool> moved = true;
+  while (moved.ok() && ReadMailbox(*moved ? absl::InfinitePast() : NextChore())) {
+    const absl::Time now = absl::Now();
+    if (const auto line = log_.Tick(load(), now)) LOG(INFO) << *line;
+    TendMemory(now);
+    moved = Step();
+    Deliver();
+  }
 
   Stop(absl::ZeroDuration());
-  ReadMailbox();
-  const absl::Status reason = absl::UnavailableError(
-      status.ok() ? "the server is shutting down; send the request again" : status.message());
+  ReadMailbox(absl::InfinitePast());
+  const absl::Status reason =
+      absl::UnavailableError(moved.ok() ? "the server is shutting down; send the request again"
+                                        : moved.status().message());
   for (const auto& [id, listener] : listeners_) Abort(id, reason);
   Deliver();
-  return status.ok() ? rank_.DismissFollowers() : status;
+  return moved.ok() ? rank_.DismissFollowers() : moved.status();
 }
 
-// Sleeps while there is nothing to do. Returns false when it is time to stop.
-bool Coordinator::ReadMailbox() {
-  const bool idle = listeners_.empty() && scheduler_.num_steps_in_flight() == 0;
+// Returns false when it is time to stop.
+bool Coordinator::ReadMailbox(absl::Time wait_until) {
   const absl::MutexLock lock(&mutex_);
-  if (idle) mutex_.Await(absl::Condition(this, &Coordinator::HasMail));
+  if (wait_until != absl::InfinitePast()) {
+    mutex_.AwaitWithDeadline(absl::Condition(this, &Coordinator::HasMail), wait_until);
+  }
   for (Arrival& arrival : arrivals_) {
     scheduler_.Add(arrival.id, std::move(arrival.request));
     listeners_.emplace(arrival.id, std::move(arrival.listener));
@@ -50,20 +72,44 @@ bool Coordinator::HasMail() const {
   return !arrivals_.empty() || !cancellations_.empty() || stop_by_;
 }
 
+void Coordinator::TendMemory(absl::Time now) {
+  if (sizer_.has_open_order() || now >= next_survey_) {
+    rank_.SurveyMemory();
+    next_survey_ = now + (listeners_.empty() ? kIdleSurveyPeriod : kBusySurveyPeriod);
+    const std::vector<MemoryReport>& reports = rank_.memory_reports();
+    if (sizer_.has_open_order()) {
+      sizer_.Report({std::ranges::min(reports, {}, &MemoryReport::num_kv_pages).num_kv_pages,
+                     std::ranges::none_of(reports, &MemoryReport::is_resizing)},
+                    now);
+    }
+    const absl::MutexLock lock(&mutex_);
+    memory_ = rank_.measured_memory();
+  }
+  if (const std::optional<int> num_pages = sizer_.Update(scheduler_, now)) {
+    rank_.ResizeKv(*num_pages);
+  }
+}
+
 // Launches a step if there is one, and waits for an earlier one unless the device can take more.
-absl::Status Coordinator::Step() {
-  if (scheduler_.Plan(plan_)) {
+// Returns false if there was nothing to do.
+absl::StatusOr<bool> Coordinator::Step() {
+  if (scheduler_.Plan(plan_, updates_)) {
     {
       const absl::MutexLock lock(&mutex_);
       PublishLoad();
     }
     RETURN_IF_ERROR(rank_.Launch(plan_));
-    if (scheduler_.num_steps_in_flight() < rank_.pipeline_depth()) return absl::OkStatus();
+    if (scheduler_.num_steps_in_flight() < rank_.pipeline_depth()) return true;
   }
-  if (scheduler_.num_steps_in_flight() == 0) return absl::OkStatus();
+  if (scheduler_.num_steps_in_flight() == 0) return !updates_.empty();
   ASSIGN_OR_RETURN(const auto results, rank_.Wait());
   scheduler_.Commit(results, updates_);
-  return absl::OkStatus();
+  return true;
+}
+
+absl::Time Coordinator::NextChore() const {
+  if (sizer_.has_open_order()) return absl::Now() + kResizingSurveyPeriod;
+  return std::min(next_survey_, sizer_.NextShrink());
 }
 
 void Coordinator::Abort(RequestId id, const absl::Status& reason) {
@@ -87,12 +133,9 @@ void Coordinator::Deliver() {
 }
 
 void Coordinator::PublishLoad() {
-  load_ = {.num_running = scheduler_.num_running(),
-           .num_waiting = scheduler_.num_waiting() + static_cast<int>(arrivals_.size()),
-           .num_kv_pages = scheduler_.pages().size(),
-           .num_kv_pages_used = scheduler_.pages().num_used(),
-           .num_steps = scheduler_.num_steps(),
-           .num_preemptions = scheduler_.num_preemptions()};
+  load_ = scheduler_.load();
+  load_.num_waiting += static_cast<int>(arrivals_.size());
+  load_.num_kv_pages_committed = sizer_.num_committed_pages();
 }
 
 void Coordinator::Stop(absl::Duration grace) {
@@ -125,6 +168,11 @@ RequestLimits Coordinator::limits() const {
 EngineLoad Coordinator::load() const {
   const absl::MutexLock lock(&mutex_);
   return load_;
+}
+
+std::vector<MeasuredMemory> Coordinator::memory() const {
+  const absl::MutexLock lock(&mutex_);
+  return memory_;
 }
 
 }  // namespace lockstep

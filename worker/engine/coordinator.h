@@ -9,7 +9,9 @@
 #include <absl/time/time.h>
 
 #include "worker/engine/engine.h"
+#include "worker/engine/load_log.h"
 #include "worker/engine/rank.h"
+#include "worker/scheduler/kv_sizer.h"
 #include "worker/scheduler/scheduler.h"
 
 namespace lockstep {
@@ -38,9 +40,7 @@ class Coordinator final : public Engine {
   EngineLoad load() const override;
   KvCapacity kv_capacity() const override { return rank_.job().kv_capacity(); }
   RequestCaps caps() const override { return rank_.job().caps; }
-  std::vector<MeasuredMemory> memory() const override {
-    return std::vector<MeasuredMemory>(ranks().size());
-  }
+  std::vector<MeasuredMemory> memory() const override;
 
  private:
   struct Arrival {
@@ -49,8 +49,10 @@ class Coordinator final : public Engine {
     Listener listener;
   };
 
-  bool ReadMailbox();
-  absl::Status Step();
+  bool ReadMailbox(absl::Time wait_until);
+  void TendMemory(absl::Time now);
+  absl::StatusOr<bool> Step();
+  absl::Time NextChore() const;
   void Abort(RequestId id, const absl::Status& reason);
   void Deliver();
   void PublishLoad() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -58,6 +60,9 @@ class Coordinator final : public Engine {
 
   Rank& rank_;
   Scheduler scheduler_;
+  KvSizer sizer_;
+  absl::Time next_survey_;
+  LoadLog log_;
   StepPlan plan_;
   absl::flat_hash_map<RequestId, Listener> listeners_;
   std::vector<RequestUpdate> updates_;
@@ -68,6 +73,7 @@ class Coordinator final : public Engine {
   std::vector<RequestId> cancellations_ ABSL_GUARDED_BY(mutex_);
   std::optional<absl::Time> stop_by_ ABSL_GUARDED_BY(mutex_);
   EngineLoad load_ ABSL_GUARDED_BY(mutex_);
+  std::vector<MeasuredMemory> memory_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace lockstep

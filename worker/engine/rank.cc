@@ -3,17 +3,18 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <cstring>
 #include <utility>
 
 #include <absl/strings/str_format.h>
 #include <glog/logging.h>
 
 #include "worker/backend/cpu/cpu_backend.h"
-#include "worker/base/sizes.h"
 #include "worker/base/status.h"
 #include "worker/checkpoint/checkpoint.h"
 #include "worker/cluster/host.h"
 #include "worker/model/weights.h"
+#include "worker/plan/ledger_table.h"
 
 namespace lockstep {
 namespace {
@@ -53,19 +54,29 @@ absl::StatusOr<std::unique_ptr<Rank>> Rank::Load(World& world, const std::filesy
   ASSIGN_OR_RETURN(JobPlan job,
                    world.Agree(PlanJob(model.config, options, world.AllGatherValue(resources))));
 
-  std::unique_ptr<Rank> rank(new Rank(world, std::move(job)));
+  std::unique_ptr<Rank> rank(new Rank(world, options, std::move(job)));
   ASSIGN_OR_RETURN(rank->backend_,
                    world.Agree(device.gpu ? device.gpu->CreateBackend(rank->job_, options, world)
                                           : CreateCpuBackend(rank->job_, world)));
-  rank->GatherRankInfo();
-  rank->LogPlan(options, device);
+  rank->LogPlacement(device);
 
   const Shard& shard = rank->job_.ranks[world.rank()].shard;
   ASSIGN_OR_RETURN(Weights weights, world.Agree(LoadWeights(model.config, shard, *model.checkpoint,
                                                             *rank->backend_)));
   rank->decoder_.emplace(rank->job_, std::move(weights), *rank->backend_);
   RETURN_IF_ERROR(rank->decoder_->WarmUp());
+  RETURN_IF_ERROR(rank->StartKeepingMemory());
+  rank->GatherRankInfo();
   return rank;
+}
+
+absl::Status Rank::StartKeepingMemory() {
+  keeper_.emplace(job_, world_.rank(), backend_->memory());
+  memory_reports_ = world_.AllGatherValue(keeper_->report());
+  if (world_.rank() == 0) {
+    for (const std::string& line : LedgerLines(job_, measured_memory())) LOG(INFO) << line;
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Rank::Launch(const StepPlan& plan) {
@@ -89,18 +100,50 @@ absl::Status Rank::DismissFollowers() {
   return FinishSteps();
 }
 
+void Rank::ResizeKv(int num_pages) {
+  message_.resize(sizeof(num_pages));
+  std::memcpy(message_.data(), &num_pages, sizeof(num_pages));
+  Send(Instruction::kResizeKv);
+  keeper_->Resize(num_pages);
+}
+
+void Rank::SurveyMemory() {
+  message_.clear();
+  Send(Instruction::kSurveyMemory);
+  memory_reports_ = world_.AllGatherValue(keeper_->report());
+}
+
+std::vector<MeasuredMemory> Rank::measured_memory() const {
+  std::vector<MeasuredMemory> measured;
+  for (const MemoryReport& report : memory_reports_) measured.push_back(report.measured);
+  return measured;
+}
+
 absl::Status Rank::Follow() {
   StepPlan plan;
   for (uint64_t next_number = 0;;) {
-    const Instruction instruction = Receive();
-    if (instruction == Instruction::kLeave) return FinishSteps();
-    if (instruction == Instruction::kLaunch) {
-      plan.Deserialize(message_);
-      CHECK_EQ(plan.number, next_number++) << "this rank has fallen out of step";
-      RETURN_IF_ERROR(decoder_->Launch(plan));
-      if (++num_steps_in_flight_ < pipeline_depth()) continue;
+    switch (Receive()) {
+      case Instruction::kLaunch:
+        plan.Deserialize(message_);
+        CHECK_EQ(plan.number, next_number++) << "this rank has fallen out of step";
+        RETURN_IF_ERROR(decoder_->Launch(plan));
+        if (++num_steps_in_flight_ < pipeline_depth()) break;
+        [[fallthrough]];
+      case Instruction::kWait:
+        RETURN_IF_ERROR(WaitHere().status());
+        break;
+      case Instruction::kResizeKv: {
+        int num_pages = 0;
+        std::memcpy(&num_pages, message_.data(), sizeof(num_pages));
+        keeper_->Resize(num_pages);
+        break;
+      }
+      case Instruction::kSurveyMemory:
+        world_.AllGatherValue(keeper_->report());
+        break;
+      case Instruction::kLeave:
+        return FinishSteps();
     }
-    RETURN_IF_ERROR(WaitHere().status());
   }
 }
 
@@ -140,13 +183,11 @@ void Rank::GatherRankInfo() {
 }
 
 // Rank 0 writes every rank's line, so that they come in order.
-void Rank::LogPlan(const EngineOptions& options, const DeviceChoice& device) {
-  const RankInfo& info = all_ranks_[world_.rank()];
+void Rank::LogPlacement(const DeviceChoice& device) {
   const Range heads = job_.ranks[world_.rank()].shard.heads;
   const std::vector<std::string> lines = world_.AllGatherText(absl::StrFormat(
-      "rank %d on %s (%s=%s): %s; heads %d-%d; weights %s, KV up to %s", info.rank, info.host,
-      kVisibleDevices, VisibleDevice(), backend_->Describe(), heads.begin, heads.end - 1,
-      FormatBytes(info.planned.weights_bytes), FormatBytes(info.planned.kv_ceiling_bytes)));
+      "rank %d on %s (%s=%s): %s; heads %d-%d", world_.rank(), HostName(), kVisibleDevices,
+      VisibleDevice(), backend_->Describe(), heads.begin, heads.end - 1));
   if (world_.rank() != 0) return;
   if (device.passes_over_a_gpu) {
     LOG(WARNING) << device.reason;
@@ -154,7 +195,7 @@ void Rank::LogPlan(const EngineOptions& options, const DeviceChoice& device) {
     LOG(INFO) << device.reason;
   }
   for (const std::string& line : lines) LOG(INFO) << line;
-  if (!options.max_model_len && job_.limits.max_model_len < job_.config.max_positions) {
+  if (!options_.max_model_len && job_.limits.max_model_len < job_.config.max_positions) {
     LOG(WARNING) << "the context is " << job_.limits.max_model_len << " tokens, the longest that "
                  << "fits in memory; the model allows " << job_.config.max_positions;
   }

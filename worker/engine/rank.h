@@ -13,6 +13,7 @@
 #include "worker/backend/device_choice.h"
 #include "worker/cluster/world.h"
 #include "worker/engine/engine.h"
+#include "worker/engine/memory_keeper.h"
 #include "worker/model/decoder.h"
 #include "worker/plan/job_plan.h"
 
@@ -28,6 +29,7 @@ class Rank {
                                                     EngineOptions options);
 
   const JobPlan& job() const { return job_; }
+  const EngineOptions& options() const { return options_; }
   const std::vector<RankInfo>& all_ranks() const { return all_ranks_; }
   int pipeline_depth() const { return backend_->pipeline_depth(); }
 
@@ -38,27 +40,40 @@ class Rank {
   absl::StatusOr<std::span<const ReadoutResult>> Wait();
   absl::Status DismissFollowers();
 
+  // On rank 0: has every rank start to resize its cache; asks each how its memory stands.
+  void ResizeKv(int num_pages);
+  void SurveyMemory();
+
+  // By rank, as of the last survey.
+  const std::vector<MemoryReport>& memory_reports() const { return memory_reports_; }
+  std::vector<MeasuredMemory> measured_memory() const;
+
   // On the others: runs rank 0's steps until it dismisses them.
   absl::Status Follow();
 
  private:
-  // The last byte of a broadcast. Before kLaunch comes its plan.
-  enum class Instruction : uint8_t { kLaunch, kWait, kLeave };
+  // The last byte of a broadcast. Before kLaunch comes its plan, and before kResizeKv its size.
+  enum class Instruction : uint8_t { kLaunch, kWait, kResizeKv, kSurveyMemory, kLeave };
 
-  Rank(World& world, JobPlan job) : world_(world), job_(std::move(job)) {}
+  Rank(World& world, const EngineOptions& options, JobPlan job)
+      : world_(world), options_(options), job_(std::move(job)) {}
 
+  absl::Status StartKeepingMemory();
   void GatherRankInfo();
-  void LogPlan(const EngineOptions& options, const DeviceChoice& device);
+  void LogPlacement(const DeviceChoice& device);
   void Send(Instruction instruction);
   Instruction Receive();
   absl::StatusOr<std::span<const ReadoutResult>> WaitHere();
   absl::Status FinishSteps();
 
   World& world_;
-  const JobPlan job_;
+  const EngineOptions options_;
+  JobPlan job_;
   std::vector<RankInfo> all_ranks_;
   std::unique_ptr<Backend> backend_;
   std::optional<Decoder> decoder_;
+  std::optional<MemoryKeeper> keeper_;
+  std::vector<MemoryReport> memory_reports_;
   std::vector<std::byte> message_;
   int num_steps_in_flight_ = 0;
 };

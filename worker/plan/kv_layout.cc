@@ -21,6 +21,7 @@ KvLayout::KvLayout(const std::vector<LayerKind>& layers, int window, const StepL
     const int64_t reach = int64_t{keys_seen} - 1 + limits.max_num_tokens + (kBlockTokens - 1);
     const int num_entries =
         CeilDiv(static_cast<int>(std::min<int64_t>(reach, max_len)), kBlockTokens);
+    const int first_group = static_cast<int>(groups_.size());
     int count = 0;
     for (size_t layer = 0; layer < layers.size(); ++layer) {
       if (layers[layer] != kind) continue;
@@ -31,6 +32,7 @@ KvLayout::KvLayout(const std::vector<LayerKind>& layers, int window, const StepL
       }
       layers_[layer] = {static_cast<int>(groups_.size()) - 1, index_in_page};
     }
+    if (count > 0) kinds_.push_back({first_group, static_cast<int>(groups_.size())});
   }
   // What a sequence restores and then computes may end in part of a block.
   const int64_t num_tokens = int64_t{limits.max_num_tokens} + limits.max_restored_tokens();
@@ -39,8 +41,17 @@ KvLayout::KvLayout(const std::vector<LayerKind>& layers, int window, const StepL
 
 int KvLayout::PagesFor(int num_tokens) const {
   int num_pages = 0;
-  for (const Group& group : groups_) {
-    num_pages += std::min(CeilDiv(num_tokens, kBlockTokens), group.num_entries);
+  for (const Range kind : kinds_) {
+    num_pages +=
+        kind.size() * std::min(CeilDiv(num_tokens, kBlockTokens), groups_[kind.begin].num_entries);
+  }
+  return num_pages;
+}
+
+int KvLayout::PagesAt(Range positions) const {
+  int num_pages = 0;
+  for (const Range kind : kinds_) {
+    num_pages += kind.size() * groups_[kind.begin].BlocksFor(positions).size();
   }
   return num_pages;
 }

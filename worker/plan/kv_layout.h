@@ -45,12 +45,17 @@ class KvLayout {
   KvLayout(const std::vector<LayerKind>& layers, int window, const StepLimits& limits);
 
   const std::vector<Group>& groups() const { return groups_; }
+  // For each kind of layer that the model has, its groups, which differ only in first_entry.
+  const std::vector<Range>& kinds() const { return kinds_; }
   const Layer& layer(int index) const { return layers_[index]; }
   const Group& GroupOf(int layer) const { return groups_[layers_[layer].group]; }
   int layers_per_page() const { return layers_per_page_; }
 
   // The most pages that a sequence holds at any time on its way to `num_tokens`.
   int PagesFor(int num_tokens) const;
+
+  // The pages that a sequence holds while it computes `positions`.
+  int PagesAt(Range positions) const;
 
   // The most entries of the page table that one step changes.
   int64_t max_assignments() const { return max_assignments_; }
@@ -64,6 +69,7 @@ class KvLayout {
 
  private:
   std::vector<Group> groups_;
+  std::vector<Range> kinds_;
   std::vector<Layer> layers_;
   int layers_per_page_;
   int num_slots_;

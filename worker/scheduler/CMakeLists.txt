@@ -1,1 +1,4 @@
-lockstep_library(scheduler SOURCES kv_pages.cc request.cc scheduler.cc PUBLIC lockstep::plan)
+lockstep_library(scheduler
+  SOURCES block_pool.cc kv_cache.cc kv_sizer.cc prefix_digest.cc request.cc scheduler.cc sequence.cc
+  PUBLIC lockstep::plan
+  PRIVATE OpenSSL::Crypto)

@@ -1,7 +1,8 @@
 #pragma once
 
-#include <functional>
-#include <queue>
+#include <algorithm>
+#include <bit>
+#include <cstdint>
 #include <vector>
 
 #include <glog/logging.h>
@@ -12,26 +13,52 @@ namespace lockstep {
 // packed at the front.
 class IdPool {
  public:
-  explicit IdPool(int size) : size_(size) {}
+  explicit IdPool(int limit) : limit_(limit) {}
 
-  int size() const { return size_; }
-  int num_used() const { return num_ever_used_ - static_cast<int>(returned_.size()); }
-  int num_free() const { return size_ - num_used(); }
+  int limit() const { return limit_; }
+  int num_used() const { return num_used_; }
+  int num_free() const { return limit_ - (num_used_ - num_beyond_); }
+
+  // Ids that were in use when the limit fell below them, and still are.
+  int num_beyond() const { return num_beyond_; }
+
+  void SetLimit(int limit) {
+    const int sign = limit < limit_ ? 1 : -1;
+    const int end = std::min(std::max(limit, limit_), kWordBits * static_cast<int>(used_.size()));
+    for (int id = std::min(limit, limit_); id < end; ++id) num_beyond_ += IsUsed(id) ? sign : 0;
+    limit_ = limit;
+  }
 
   int Take() {
     CHECK_GT(num_free(), 0);
-    if (returned_.empty()) return num_ever_used_++;
-    const int id = returned_.top();
-    returned_.pop();
+    while (first_open_word_ < std::ssize(used_) && ~used_[first_open_word_] == 0)
+      ++first_open_word_;
+    if (first_open_word_ == std::ssize(used_)) used_.push_back(0);
+    const int id = first_open_word_ * kWordBits + std::countr_one(used_[first_open_word_]);
+    used_[first_open_word_] |= Bit(id);
+    ++num_used_;
     return id;
   }
 
-  void Return(int id) { returned_.push(id); }
+  void Return(int id) {
+    CHECK(IsUsed(id)) << id << " was returned twice";
+    used_[id / kWordBits] &= ~Bit(id);
+    first_open_word_ = std::min(first_open_word_, id / kWordBits);
+    --num_used_;
+    if (id >= limit_) --num_beyond_;
+  }
 
  private:
-  int size_;
-  int num_ever_used_ = 0;
-  std::priority_queue<int, std::vector<int>, std::greater<>> returned_;
+  static constexpr int kWordBits = 64;
+
+  static uint64_t Bit(int id) { return uint64_t{1} << (id % kWordBits); }
+  bool IsUsed(int id) const { return (used_[id / kWordBits] & Bit(id)) != 0; }
+
+  std::vector<uint64_t> used_;
+  int first_open_word_ = 0;  // All before it are full.
+  int limit_;
+  int num_used_ = 0;
+  int num_beyond_ = 0;
 };
 
 }  // namespace lockstep

@@ -7,33 +7,20 @@
 #include <glog/logging.h>
 
 namespace lockstep {
-namespace {
 
-ScoredToken ToScoredToken(const ReadoutResult& result, int num_top) {
-  return {result.chosen.token,
-          result.chosen.logprob,
-          {result.top.begin(), result.top.begin() + num_top}};
-}
-
-}  // namespace
-
-Scheduler::Scheduler(const StepLimits& limits, const KvLayout& layout, int num_pages)
-    : limits_(limits), pages_(layout, num_pages, limits.max_num_seqs), slots_(limits.max_num_seqs) {
-  CHECK(pages_.CanHold(limits.max_model_len)) << "a valid request could wait for ever";
+Scheduler::Scheduler(const StepLimits& limits, const KvLayout& layout, const KvPool& pool,
+                     bool caches_prefixes)
+    : limits_(limits),
+      ceiling_pages_(pool.ceiling_pages),
+      caches_prefixes_(caches_prefixes),
+      cache_(layout, limits.max_num_seqs, pool),
+      slots_(limits.max_num_seqs) {
+  CHECK_LE(layout.PagesFor(limits.max_model_len), ceiling_pages_)
+      << "a valid request could wait for ever";
 }
 
 void Scheduler::Add(RequestId id, Request request) {
-  std::ranges::sort(request.stop_token_ids);
-  std::vector<TokenId> tokens = std::move(request.prompt);
-  const int length = static_cast<int>(tokens.size());
-  const int final_length =
-      request.max_tokens ? length + *request.max_tokens : limits_.max_model_len;
-  waiting_.emplace_hint(waiting_.end(), id,
-                        Sequence{.request = std::move(request),
-                                 .tokens = std::move(tokens),
-                                 .prompt_length = length,
-                                 .final_length = final_length,
-                                 .length = length});
+  waiting_.try_emplace(waiting_.end(), id, std::move(request), limits_.max_model_len);
 }
 
 bool Scheduler::Remove(RequestId id) {
@@ -41,111 +28,154 @@ bool Scheduler::Remove(RequestId id) {
     ReleaseSlot(node.mapped());
     return true;
   }
-  return waiting_.erase(id) > 0;
+  if (auto node = waiting_.extract(id)) {
+    cache_.DropSwap(node.mapped().trail);
+    return true;
+  }
+  return false;
 }
 
-bool Scheduler::Plan(StepPlan& plan) {
+bool Scheduler::Plan(StepPlan& plan, std::vector<RequestUpdate>& updates) {
   plan.Clear();
-  std::vector<Promise> promises;
-  const auto has_room = [&] { return plan.num_rows() < limits_.max_num_tokens; };
+  Draft draft = {plan, updates};
+  if (!cache_.blocks().is_compact()) {
+    cache_.Compact(plan);
+    num_steps_beyond_capacity_ = totals_.num_steps + 1;
+  } else if (AdvanceRunning(draft)) {
+    while (RowsLeft(draft) > 0 && AdmitOldest(draft)) continue;
+  }
+  if (plan.chunks.empty() && plan.copies.empty()) return false;
+  plan.number = totals_.num_steps++;
+  in_flight_.push_back(std::move(draft.step));
+  return true;
+}
 
-  const int64_t preemptions_before = num_preemptions_;
-  for (auto next = running_.begin(); next != running_.end() && has_room();) {
-    if (next->second.fully_planned || Advance(*next, plan, promises)) {
+// Returns false if any of them was short of pages, since then there are none for a newcomer.
+bool Scheduler::AdvanceRunning(Draft& draft) {
+  bool had_enough = true;
+  for (auto next = running_.begin(); next != running_.end() && RowsLeft(draft) > 0;) {
+    if (next->second.fully_planned || Advance(*next, draft)) {
       ++next;
       continue;
     }
-    const bool is_youngest = std::next(next) == running_.end();
-    PreemptYoungest();
-    if (is_youngest) break;
+    had_enough = false;
+    if (can_grow_) {
+      ++next;
+    } else if (running_.size() == 1) {
+      // A sample that is still in flight may be its last.
+      if (next->second.num_steps_in_flight == 0) EndForLackOfMemory(*next, draft);
+      break;
+    } else {
+      const bool is_youngest = std::next(next) == running_.end();
+      PreemptYoungest(draft.plan);
+      if (is_youngest) break;
+    }
   }
-  while (num_preemptions_ == preemptions_before && has_room() && AdmitOldest()) {
-    CHECK(Advance(*running_.rbegin(), plan, promises));
-  }
+  return had_enough;
+}
 
-  if (plan.chunks.empty()) return false;
-  plan.number = num_steps_++;
-  in_flight_.push_back(std::move(promises));
+// Admits a sequence only if the cache can take all that it must compute: a prefill that is
+// preempted halfway is wasted. Returns false if the queue has not moved.
+bool Scheduler::AdmitOldest(Draft& draft) {
+  if (waiting_.empty() || slots_.num_free() == 0) return false;
+  Sequence& sequence = waiting_.begin()->second;
+  if (sequence.num_steps_in_flight > 0) return false;  // It needs the values of its last samples.
+
+  if (caches_prefixes_) ExtendDigests(sequence.tokens, sequence.trail.digests);
+  const int num_kept = cache_.NumTokensKept(sequence.trail, sequence.MaxCachedTokens());
+  const int num_pages_taken = cache_.blocks().num_live() + draft.num_pages_promised -
+                              cache_.NumPagesShared(sequence.trail, num_kept);
+  const int capacity = cache_.blocks().capacity();
+  const KvLayout& layout = cache_.layout();
+  if (num_pages_taken + layout.PagesFor(sequence.length) >
+      (can_grow_ ? ceiling_pages_ : capacity)) {
+    if (!running_.empty()) return false;
+    EndForLackOfMemory(*waiting_.begin(), draft);
+    return true;
+  }
+  // Its first chunk's pages must be there already.
+  StepPlan& plan = draft.plan;
+  const Range first_chunk = {num_kept, std::min(sequence.length, num_kept + RowsLeft(draft))};
+  if (num_pages_taken + layout.PagesAt(first_chunk) > capacity) return false;
+  if (std::ssize(plan.restored_tokens) + num_kept > limits_.max_restored_tokens()) return false;
+
+  sequence.slot = slots_.Take();
+  sequence.num_computed = num_kept;
+  if (num_kept > 0) {
+    cache_.Restore(sequence.slot, num_kept, sequence.trail, plan);
+    plan.restored.push_back({sequence.slot, {0, num_kept}});
+    plan.restored_tokens.insert(plan.restored_tokens.end(), sequence.tokens.begin(),
+                                sequence.tokens.begin() + num_kept);
+  }
+  if (!sequence.num_cached_tokens) {
+    sequence.num_cached_tokens = num_kept;
+    totals_.num_cached_tokens += num_kept;
+    totals_.num_prompt_tokens += sequence.prompt_length;
+  }
+  CHECK(Advance(*running_.insert(running_.end(), waiting_.extract(waiting_.begin())), draft));
   return true;
 }
 
 // Adds as much of a sequence as the step has room for. Returns false if that needs more pages.
-bool Scheduler::Advance(Queue::value_type& entry, StepPlan& plan, std::vector<Promise>& promises) {
+bool Scheduler::Advance(Queue::value_type& entry, Draft& draft) {
   auto& [id, sequence] = entry;
-  const int room = limits_.max_num_tokens - plan.num_rows();
-  const Chunk chunk = {
-      sequence.slot,
-      {sequence.num_computed, std::min(sequence.length, sequence.num_computed + room)}};
-  if (!pages_.Cover(chunk, plan)) return false;
+  const Chunk chunk = {sequence.slot, sequence.NextPositions(RowsLeft(draft))};
+  const bool decodes =
+      sequence.length > sequence.prompt_length && chunk.positions.begin == sequence.length - 1;
+  // While memory is on its way it is the prompt that waits for it, not the streams before it.
+  const int num_spare_pages = can_grow_ && !decodes ? draft.num_pages_promised : 0;
+  if (!cache_.Cover(chunk, num_spare_pages, draft.plan)) return false;
 
-  promises.push_back(PlanReadouts(id, sequence, chunk.positions, plan));
-  plan.chunks.push_back(chunk);
-  for (int position = chunk.positions.begin; position < chunk.positions.end; ++position) {
-    const bool known = position < std::ssize(sequence.tokens);
-    plan.tokens.push_back(known ? sequence.tokens[position] : kSampled);
-  }
-  sequence.num_computed = chunk.positions.end;
-  ++sequence.num_steps_in_flight;
+  std::vector<FilledBlock>& filled = draft.step.filled;
+  const size_t num_filled_before = filled.size();
+  if (caches_prefixes_) cache_.MarkFilled(chunk, filled);
+  draft.step.parts.push_back({id, sequence.Plan(chunk.positions, draft.plan),
+                              static_cast<int>(filled.size() - num_filled_before)});
+  draft.num_pages_promised += NumPagesAhead(sequence);
+  if (!decodes) totals_.num_prefilled_tokens += chunk.positions.size();
   return true;
 }
 
-Scheduler::Promise Scheduler::PlanReadouts(RequestId id, Sequence& sequence, Range positions,
-                                           StepPlan& plan) {
-  const Request& request = sequence.request;
-  const auto row_of = [&](int position) { return plan.num_rows() + position - positions.begin; };
-  Promise promise = {.id = id};
-
-  if (request.num_prompt_top_logprobs) {
-    const int end = std::min(positions.end, sequence.prompt_length - 1);
-    for (int& position = sequence.num_scored; position < end; ++position, ++promise.num_scores) {
-      plan.readouts.push_back({.row = row_of(position),
-                               .target = sequence.tokens[position + 1],
-                               .num_top = *request.num_prompt_top_logprobs});
+void Scheduler::PreemptYoungest(StepPlan& plan) {
+  auto node = running_.extract(std::prev(running_.end()));
+  Sequence& sequence = node.mapped();
+  if (!sequence.fully_planned) {  // Or else it only waits for its last results, and loses nothing.
+    ++totals_.num_preemptions;
+    if (cache_.SwapOut(sequence.slot, sequence.num_computed, sequence.trail, plan)) {
+      ++totals_.num_swaps;
     }
   }
-  if (positions.end < sequence.length) return promise;
-
-  if (sequence.length < sequence.final_length) {
-    const int first_bias = static_cast<int>(plan.biases.size());
-    plan.biases.insert(plan.biases.end(), request.logit_bias.begin(), request.logit_bias.end());
-    plan.readouts.push_back({.row = row_of(positions.end - 1),
-                             .target = kSampled,
-                             .num_top = request.num_top_logprobs,
-                             .prompt_length = sequence.prompt_length,
-                             .biases = {first_bias, static_cast<int>(plan.biases.size())},
-                             .sampling = request.sampling});
-    promise.samples = true;
-    ++sequence.length;
-  }
-  promise.is_last = sequence.fully_planned = sequence.length == sequence.final_length;
-  return promise;
-}
-
-// Admits a sequence only if all that it must compute fits now: a prefill that is preempted halfway
-// is wasted. One that was preempted first waits for its samples in flight, which it must recompute.
-bool Scheduler::AdmitOldest() {
-  if (waiting_.empty() || slots_.num_free() == 0) return false;
-  Sequence& sequence = waiting_.begin()->second;
-  if (sequence.num_steps_in_flight > 0 || !pages_.CanHold(sequence.length)) return false;
-  sequence.slot = slots_.Take();
-  running_.insert(running_.end(), waiting_.extract(waiting_.begin()));
-  return true;
-}
-
-void Scheduler::PreemptYoungest() {
-  auto node = running_.extract(std::prev(running_.end()));
-  ReleaseSlot(node.mapped());
-  node.mapped().num_computed = 0;
+  ReleaseSlot(sequence);
   waiting_.insert(waiting_.begin(), std::move(node));
-  ++num_preemptions_;
+}
+
+void Scheduler::EndForLackOfMemory(const Queue::value_type& entry, Draft& draft) {
+  const auto& [id, sequence] = entry;
+  draft.updates.push_back(
+      {.id = id,
+       .num_cached_tokens = sequence.num_cached_tokens.value_or(0),
+       .finish = FinishReason::kError,
+       .error = absl::ResourceExhaustedError(absl::StrCat(
+           "the request's ", sequence.length, " tokens need ",
+           cache_.layout().PagesFor(sequence.length),
+           " pages of KV, but the cache cannot grow past ", cache_.blocks().capacity(),
+           " while other programs hold the memory; try again later, or with fewer tokens"))});
+  Remove(id);
 }
 
 void Scheduler::ReleaseSlot(Sequence& sequence) {
-  pages_.Release(sequence.slot);
+  cache_.Release(sequence.slot);
   slots_.Return(std::exchange(sequence.slot, -1));
 }
 
-Scheduler::Sequence* Scheduler::Find(RequestId id) {
+// For the rest of its prompt and a block of samples, which is time enough for the cache to grow.
+int Scheduler::NumPagesAhead(const Sequence& sequence) const {
+  if (sequence.fully_planned) return 0;
+  return cache_.NumPagesMissing(sequence.slot,
+                                std::min(sequence.length + kBlockTokens, sequence.final_length));
+}
+
+Sequence* Scheduler::Find(RequestId id) {
   for (Queue* queue : {&running_, &waiting_}) {
     if (const auto found = queue->find(id); found != queue->end()) return &found->second;
   }
@@ -155,44 +185,63 @@ Scheduler::Sequence* Scheduler::Find(RequestId id) {
 void Scheduler::Commit(std::span<const ReadoutResult> results,
                        std::vector<RequestUpdate>& updates) {
   CHECK(!in_flight_.empty());
-  for (const Promise& promise : in_flight_.front()) {
-    const size_t num_results = promise.num_scores + (promise.samples ? 1 : 0);
-    CHECK_LE(num_results, results.size());
-    const std::span<const ReadoutResult> own = results.first(num_results);
-    results = results.subspan(num_results);
-
-    Sequence* sequence = Find(promise.id);
+  std::span<const FilledBlock> filled = in_flight_.front().filled;
+  const auto take = [](auto& rest, size_t count) {
+    CHECK_LE(count, rest.size());
+    return std::exchange(rest, rest.subspan(count)).first(count);
+  };
+  for (const auto& [id, promise, num_filled] : in_flight_.front().parts) {
+    const std::span<const ReadoutResult> own_results = take(results, promise.num_results());
+    Sequence* sequence = Find(id);
+    if (sequence && num_filled > 0) ExtendDigests(sequence->tokens, sequence->trail.digests);
+    cache_.Publish(take(filled, num_filled), sequence ? &sequence->trail : nullptr);
     if (sequence == nullptr) continue;
+
     --sequence->num_steps_in_flight;
-    if (own.empty() && !promise.is_last) continue;
-    if (updates.emplace_back(Fulfil(promise, own, *sequence)).finish) Remove(promise.id);
+    if (own_results.empty() && !promise.is_last) continue;
+    RequestUpdate& update = updates.emplace_back(sequence->Fulfil(promise, own_results));
+    update.id = id;
+    totals_.num_generated_tokens += std::ssize(update.output);
+    if (update.finish) Remove(id);
   }
   in_flight_.pop_front();
 }
 
-RequestUpdate Scheduler::Fulfil(const Promise& promise, std::span<const ReadoutResult> results,
-                                Sequence& sequence) {
-  RequestUpdate update = {.id = promise.id};
-  if (!std::ranges::all_of(results, &ReadoutResult::finite)) {
-    update.finish = FinishReason::kError;
-    update.error = absl::InternalError(
-        absl::StrCat("the model's logits are not finite after ", sequence.tokens.size(),
-                     " tokens; check the checkpoint for NaN or infinite weights"));
-    return update;
+EngineLoad Scheduler::load() const {
+  EngineLoad load = totals_;
+  load.num_running = static_cast<int>(running_.size());
+  load.num_waiting = static_cast<int>(waiting_.size());
+  load.num_kv_pages = ceiling_pages_;
+  load.num_kv_pages_committed = cache_.blocks().capacity();
+  load.num_kv_pages_used = cache_.blocks().num_live();
+  load.num_kv_pages_cached = cache_.blocks().num_cached();
+  load.num_swap_pages_used = cache_.num_swap_pages_used();
+  return load;
+}
+
+int64_t Scheduler::NumPagesWanted() const {
+  int64_t num_pages = cache_.blocks().num_live();
+  for (const auto& [id, sequence] : running_) num_pages += NumPagesAhead(sequence);
+
+  int num_slots = slots_.num_free();
+  int64_t num_rows = 2 * limits_.max_num_tokens;
+  for (auto next = waiting_.begin(); next != waiting_.end() && num_slots > 0 && num_rows > 0;
+       ++next, --num_slots) {
+    num_pages += cache_.layout().PagesFor(next->second.length);
+    num_rows -= next->second.length;
   }
-  const Request& request = sequence.request;
-  for (const ReadoutResult& score : results.first(promise.num_scores)) {
-    update.prompt.push_back(ToScoredToken(score, *request.num_prompt_top_logprobs));
-  }
-  if (promise.is_last) update.finish = FinishReason::kLength;
-  if (promise.samples) {
-    update.output.push_back(ToScoredToken(results.back(), request.num_top_logprobs));
-    sequence.tokens.push_back(results.back().chosen.token);
-    if (std::ranges::binary_search(request.stop_token_ids, sequence.tokens.back())) {
-      update.finish = FinishReason::kStopToken;
-    }
-  }
-  return update;
+  return num_pages;
+}
+
+void Scheduler::SetCapacity(int num_pages, bool can_grow) {
+  if (num_pages < cache_.blocks().capacity()) num_steps_beyond_capacity_ = totals_.num_steps;
+  cache_.SetCapacity(num_pages);
+  can_grow_ = can_grow;
+}
+
+bool Scheduler::is_within_capacity() const {
+  return cache_.blocks().is_compact() &&
+         totals_.num_steps - num_steps_in_flight() >= num_steps_beyond_capacity_;
 }
 
 }  // namespace lockstep

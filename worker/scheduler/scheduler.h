@@ -2,30 +2,33 @@
 //
 // Requests are served strictly by age. Every running sequence is older than every waiting one, and
 // only the youngest of them can be partway through its prompt, so all the others decode in every
-// step. When pages run out the youngest gives up its own and is recomputed later. The pool holds
-// one sequence of any valid length, so the oldest always advances.
+// step. When pages run out, sequences wait if the cache is about to grow. Otherwise the youngest
+// gives up its own, to be swapped back in or recomputed later. So the oldest always advances, or
+// else has the whole cache and is told that it is too small; at its ceiling, it never is.
 #pragma once
 
 #include <cstdint>
 #include <deque>
 #include <map>
-#include <optional>
 #include <span>
 #include <vector>
 
-#include <absl/status/status.h>
-
 #include "worker/plan/kv_layout.h"
+#include "worker/plan/kv_pool.h"
 #include "worker/plan/step_plan.h"
 #include "worker/scheduler/id_pool.h"
-#include "worker/scheduler/kv_pages.h"
+#include "worker/scheduler/kv_cache.h"
+#include "worker/scheduler/load.h"
 #include "worker/scheduler/request.h"
+#include "worker/scheduler/sequence.h"
 
 namespace lockstep {
 
 class Scheduler {
  public:
-  Scheduler(const StepLimits& limits, const KvLayout& layout, int num_pages);
+  // The cache starts at the pool's floor, and stays there unless SetCapacity is called.
+  Scheduler(const StepLimits& limits, const KvLayout& layout, const KvPool& pool,
+            bool caches_prefixes);
 
   // `request` is valid, and `id` is greater than any before it.
   void Add(RequestId id, Request request);
@@ -34,63 +37,71 @@ class Scheduler {
   // false if it has ended already.
   bool Remove(RequestId id);
 
-  // Fills in the next step, or returns false if nothing can run before a Commit or an Add. It needs
-  // only the count of tokens in flight, not their values, so it may run ahead of Commit.
-  bool Plan(StepPlan& plan);
+  // Fills in the next step, or returns false if nothing can run before a Commit, an Add or more
+  // capacity. It needs only the count of tokens in flight, not their values, so it may run ahead of
+  // Commit. It appends the last update of any request that the cache has become too small for.
+  bool Plan(StepPlan& plan, std::vector<RequestUpdate>& updates);
 
   // Takes the results of the oldest step in flight, and appends what clients should hear.
   void Commit(std::span<const ReadoutResult> results, std::vector<RequestUpdate>& updates);
 
-  int num_running() const { return static_cast<int>(running_.size()); }
-  int num_waiting() const { return static_cast<int>(waiting_.size()); }
   int num_steps_in_flight() const { return static_cast<int>(in_flight_.size()); }
-  int64_t num_steps() const { return num_steps_; }
-  int64_t num_preemptions() const { return num_preemptions_; }
-  const IdPool& pages() const { return pages_.pool(); }
+  EngineLoad load() const;
+
+  // The pages that live requests hold, and those that they will take in the next steps. Cached
+  // prefixes do not count.
+  int64_t NumPagesWanted() const;
+
+  // Lets steps use the first `num_pages`, which are enough for the live requests' blocks. With
+  // `can_grow`, the caller undertakes to provide the pages that are wanted, or to withdraw that.
+  void SetCapacity(int num_pages, bool can_grow);
+
+  // Whether no block lies beyond the capacity, and no step in flight touches a page there.
+  bool is_within_capacity() const;
 
  private:
-  struct Sequence {
-    Request request;              // Its prompt has moved to `tokens`.
-    std::vector<TokenId> tokens;  // The prompt, then the committed output.
-    int prompt_length;
-    int final_length;
-
-    // These count what has been planned, committed or not.
-    int length;            // Tokens, with the samples in flight.
-    int num_computed = 0;  // Positions in the KV cache.
-    int num_scored = 0;    // Positions whose successor in the prompt has been scored.
-    bool fully_planned = false;
-
-    int num_steps_in_flight = 0;
-    int slot = -1;
-  };
   using Queue = std::map<RequestId, Sequence>;  // Oldest first.
 
-  // What a step in flight owes one request.
-  struct Promise {
-    RequestId id;
-    int num_scores;
-    bool samples;
-    bool is_last;
+  // A step in flight.
+  struct Step {
+    struct Part {
+      RequestId id;
+      Promise promise;
+      int num_filled;
+    };
+    std::vector<Part> parts;
+    std::vector<FilledBlock> filled;  // Those of each part in turn.
   };
 
-  bool Advance(Queue::value_type& entry, StepPlan& plan, std::vector<Promise>& promises);
-  static Promise PlanReadouts(RequestId id, Sequence& sequence, Range positions, StepPlan& plan);
-  bool AdmitOldest();
-  void PreemptYoungest();
+  // A step that is being planned.
+  struct Draft {
+    StepPlan& plan;
+    std::vector<RequestUpdate>& updates;
+    Step step;
+    int num_pages_promised = 0;  // To the next tokens of the sequences that it has so far.
+  };
+
+  bool AdvanceRunning(Draft& draft);
+  bool AdmitOldest(Draft& draft);
+  bool Advance(Queue::value_type& entry, Draft& draft);
+  void PreemptYoungest(StepPlan& plan);
+  void EndForLackOfMemory(const Queue::value_type& entry, Draft& draft);
   void ReleaseSlot(Sequence& sequence);
+  int NumPagesAhead(const Sequence& sequence) const;
+  int RowsLeft(const Draft& draft) const { return limits_.max_num_tokens - draft.plan.num_rows(); }
   Sequence* Find(RequestId id);
-  static RequestUpdate Fulfil(const Promise& promise, std::span<const ReadoutResult> results,
-                              Sequence& sequence);
 
   const StepLimits limits_;
-  KvPages pages_;
+  const int ceiling_pages_;
+  const bool caches_prefixes_;
+  KvCache cache_;
+  bool can_grow_ = false;
+  int64_t num_steps_beyond_capacity_ = 0;  // No later step touches a page beyond it.
   IdPool slots_;
   Queue running_;
   Queue waiting_;
-  std::deque<std::vector<Promise>> in_flight_;
-  int64_t num_steps_ = 0;
-  int64_t num_preemptions_ = 0;
+  std::deque<Step> in_flight_;
+  EngineLoad totals_;
 };
 
 }  // namespace lockstep
