@@ -66,7 +66,7 @@ def _runtime(our_binaries: list[Path]) -> dict[Path, Path]:
 
 def _contents() -> dict[Path, Path]:
     """The source of each path in the bundle."""
-    binaries = [host.LOCKSTEP, host.WORKER, host.MODULE, *host.EMULATED.glob("*.so*")]
+    binaries = [host.LOCKSTEP, host.WORKER, host.MODULE, *host.EMULATED.glob("*.so")]
     binaries += [*kernels.WRAPPERS, *kernels.TESTS, *kernels.BENCHMARK]
     if missing := [path for path in binaries if not path.exists()]:
         raise CannotPack(f"{missing[0]} is missing; run scripts/build --tests")
@@ -91,6 +91,9 @@ def pack(archive: Path) -> None:
     with tarfile.open(archive, "w:gz", compresslevel=1, dereference=True) as tar:
         for name, path in sorted(contents.items()):
             tar.add(path, NAME / name)
+        tar.dereference = False  # The emulated driver's libraries must stay links to the module.
+        for link in host.EMULATED.glob("*.so.1"):
+            tar.add(link, Path(NAME, "build", link.relative_to(host.BUILD)))
     size = archive.stat().st_size
     if size > MAX_BYTES:
         raise CannotPack(f"{archive} has {size / 2**20:.1f} MiB; the limit is {MAX_BYTES >> 20}")

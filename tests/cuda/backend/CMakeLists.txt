@@ -1,14 +1,14 @@
 # The real back end's objects over the stand-ins, in a folder that tests put on the library path.
 set(emulated ${PROJECT_BINARY_DIR}/tests/emulated)
 lockstep_cuda_module(emulated_cuda_module ${emulated}
-  lockstep::emulated_kernels lockstep::emulated_libraries)
+  emulated_driver_calls lockstep::emulated_kernels lockstep::emulated_libraries)
+set_target_properties(emulated_cuda_module PROPERTIES BUILD_RPATH $ORIGIN)
 
-add_library(emulated_driver MODULE ../emulator/driver_library.cc)
-target_link_libraries(emulated_driver PRIVATE lockstep::emulator)
-target_link_options(emulated_driver PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
-set_target_properties(emulated_driver PROPERTIES
-  OUTPUT_NAME cuda SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY ${emulated})
-add_dependencies(emulated_cuda_module emulated_driver)
+# The driver's libraries are links to it, so that all three names load one emulator.
+foreach(library libcuda.so.1 libnvidia-ml.so.1)
+  add_custom_command(TARGET emulated_cuda_module POST_BUILD
+    COMMAND ${CMAKE_COMMAND} -E create_symlink liblockstep_cuda.so ${emulated}/${library})
+endforeach()
 
 lockstep_test(cuda_backend SOURCES backend_test.cc LIBRARIES lockstep::test_job)
 add_dependencies(cuda_backend_test emulated_cuda_module)

@@ -6,11 +6,15 @@ target_compile_options(lockstep_fragments PRIVATE -O3)
 # In place of the CUDA runtime. It tells ASan of its memory and stacks if the program has ASan.
 lockstep_library(emulator
   SOURCES
-    gpu.cc machine.cc memory.cc multiprocessor.cc simt.cc
+    card.cc gpu.cc machine.cc memory.cc multiprocessor.cc simt.cc virtual_memory.cc
     runtime_device.cc runtime_memory.cc runtime_streams.cc
   PUBLIC lockstep::cuda_headers
   PRIVATE lockstep::fragments absl::strings Boost::context)
 target_compile_options(lockstep_emulator PRIVATE -O2)
+
+# In place of the driver's two libraries. As objects, so that a module exports their functions.
+add_library(emulated_driver_calls OBJECT driver.cc nvml.cc)
+target_link_libraries(emulated_driver_calls PUBLIC lockstep::emulator absl::strings)
 
 # In place of cuBLASLt and NCCL.
 lockstep_library(emulated_libraries
@@ -23,7 +27,7 @@ lockstep_test(emulated_libraries
 
 lockstep_test(emulator
   SOURCES fragments_test.cc runtime_test.cc simt_test.cc
-  LIBRARIES lockstep::base lockstep::emulator lockstep::fragments)
+  LIBRARIES emulated_driver_calls lockstep::base lockstep::emulator lockstep::fragments)
 target_include_directories(emulator_test BEFORE PRIVATE include)
 target_link_options(emulator_test PRIVATE ${sanitizer_flags})
 set_source_files_properties(simt_test.cc PROPERTIES

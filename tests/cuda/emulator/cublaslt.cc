@@ -363,6 +363,10 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
                             {"the workspace", workspace, workspaceSizeInBytes, kAlignment}}};
   CheckAllocated(buffers);
   CheckPlacement(buffers, /*in_place=*/C == D && p.c == p.d);
+  // Any problem may need a kernel that none before it did.
+  if (!LoadCode("cublas", absl::StrCat(p.a.bytes(), " ", p.b.bytes(), " ", p.d.bytes()))) {
+    return CUBLAS_STATUS_ALLOC_FAILED;
+  }
   const cudaError_t error = Enqueue(stream, [=] {
     CheckAllocated(buffers);  // A graph can outlive them.
     Clobber(workspace, workspaceSizeInBytes);

@@ -1,6 +1,7 @@
 // What the stand-ins for cuBLASLt and NCCL need from the one for the CUDA runtime.
 //
-// Each host thread has an emulated GPU of its own, as each rank's process has a real one. Its
+// Each host thread has an emulated GPU of its own, as each rank's process has a real one. Another
+// thread may join it with cuCtxSetCurrent, for the driver's virtual-memory calls alone. A thread's
 // first call reads the machine from the environment:
 //   LOCKSTEP_EMULATED_GPUS         how many there are (8); CUDA_VISIBLE_DEVICES picks by index
 //   LOCKSTEP_EMULATED_ARCH         the compute capability (86, whose limits are the tightest)
@@ -8,13 +9,27 @@
 //   LOCKSTEP_EMULATED_MEMORY       bytes in all (4 GiB)
 //   LOCKSTEP_EMULATED_FREE_MEMORY  bytes that other processes have left (all)
 //   LOCKSTEP_EMULATED_DRIVER       such as 12040, or 0 for none (the toolkit's version)
-//   LOCKSTEP_EMULATED_FAULT        "mma" makes the tensor cores give wrong sums (none)
+//   LOCKSTEP_EMULATED_GRANULARITY  of virtual memory in bytes, or 0 for a GPU with none (2 MiB)
+//   LOCKSTEP_EMULATED_CONTEXT      bytes that a context takes (300 MiB)
+//   LOCKSTEP_EMULATED_NCCL         bytes that a communicator takes (400 MiB)
+//   LOCKSTEP_EMULATED_GRAPH_NODE   bytes that each node of a graph takes (8 KiB)
+//   LOCKSTEP_EMULATED_CARDS        a folder, through which processes share their GPUs (none)
+//   LOCKSTEP_EMULATED_FAULT        one of these, or of those in nccl.cc (none)
+//     mma          The tensor cores give wrong sums.
+//     page_tables  After a context's first mapping, cuMemSetAccess runs out of memory.
+//     host_pids    NVML gives the pids of another namespace, as it may in a container.
+//     no_nvml      NVML does not start.
+//
+// In the folder, the file gpuN has a line "PID KIND BYTES" for every allocation on GPU N, and one
+// with negative bytes when that is freed. KIND is context, malloc, physical (from cuMemCreate),
+// kernel, cublas, nccl or graph. A test plays a neighbour by appending lines with its own pid.
 #pragma once
 
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
 #include <functional>
+#include <memory>
 #include <string>
 
 namespace lockstep::emulator {
@@ -28,6 +43,16 @@ bool IsCapturing(cudaStream_t stream);
 
 // Whether all of it lies within one live allocation of this thread's device.
 bool IsDeviceMemory(const void* data, size_t bytes);
+
+// Device memory that is given back when the last copy of this goes.
+using Charge = std::shared_ptr<void>;
+
+// Counts `bytes` against this thread's device. Null if less is free.
+Charge TakeMemory(const char* kind, size_t bytes);
+
+// Code is loaded when it is first used, and takes device memory from then on. False if there is
+// none.
+bool LoadCode(const char* kind, const std::string& name);
 
 // For what would be undefined behaviour or a hang on a GPU: prints the message and aborts.
 [[noreturn]] void Fault(const std::string& message);

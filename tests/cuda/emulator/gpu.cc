@@ -11,6 +11,7 @@ namespace lockstep::emulator {
 namespace {
 
 constexpr std::chrono::seconds kLongestStall(120);
+constexpr size_t kCodeBytes = 64 << 10;
 
 // Device memory must be accessible.
 bool Advance(Mark mark) {
@@ -33,6 +34,18 @@ Gpu& Gpu::OfThisThread() {
   // On the heap, since every thread of the process pays for a thread_local's size.
   thread_local const std::unique_ptr<Gpu> gpu = std::make_unique<Gpu>();
   return *gpu;
+}
+
+constinit thread_local Gpu* Gpu::current = nullptr;
+
+cudaError_t Gpu::Open() {
+  if (!context) {
+    card = std::make_shared<Card>(machine, machine.visible_gpus[ordinal]);
+    context = card->Take("context", static_cast<int64_t>(machine.context_bytes));
+  }
+  if (!context) return cudaErrorMemoryAllocation;
+  current = this;
+  return cudaSuccess;
 }
 
 // cudaErrorNotReady "is not actually an error" (driver_types.h), and success clears nothing.
@@ -70,7 +83,10 @@ cudaError_t Gpu::Enqueue(Stream& stream, Work work) {
     }
     if (!other.queue.empty()) stream.queue.push_back(WaitFor(Mark::EndOf(other)));
   }
-  stream.queue.push_back(std::move(work));
+  stream.queue.push_back([this, epoch = virtual_memory.epoch(), work = std::move(work)] {
+    virtual_memory.ShowAsOf(epoch);
+    return work();
+  });
   return cudaSuccess;
 }
 
@@ -81,6 +97,7 @@ bool Gpu::Poll(Mark mark) {
   device_memory.SetAccessible(true);
   const bool is_reached = Advance(mark);
   device_memory.SetAccessible(false);
+  virtual_memory.ShowAsOf(0);
   if (!is_reached) std::this_thread::yield();  // Ranks may outnumber the cores.
   return is_reached;
 }
@@ -98,6 +115,7 @@ void Gpu::Wait(Mark mark) {
     std::this_thread::yield();
   }
   device_memory.SetAccessible(false);
+  virtual_memory.ShowAsOf(0);
 }
 
 // The newest stream first, which is the wrong order for work that counts on the null stream's.
@@ -125,7 +143,20 @@ cudaError_t Enqueue(cudaStream_t stream, std::function<bool()> work) {
 bool IsCapturing(cudaStream_t stream) { return Gpu::OfThisThread().Find(stream).is_capturing(); }
 
 bool IsDeviceMemory(const void* data, size_t bytes) {
-  return Gpu::OfThisThread().device_memory.Contains(data, bytes);
+  Gpu& gpu = Gpu::OfThisThread();
+  const std::lock_guard lock(gpu.mutex);
+  return gpu.HasDeviceMemory(data, bytes);
+}
+
+Charge TakeMemory(const char* kind, size_t bytes) {
+  if (Gpu::current == nullptr) Call([](Gpu&) { return cudaSuccess; });
+  return Gpu::current ? Gpu::current->card->Take(kind, static_cast<int64_t>(bytes)) : nullptr;
+}
+
+bool LoadCode(const char* kind, const std::string& name) {
+  Charge& code = Gpu::OfThisThread().loaded_code[name];
+  if (!code) code = TakeMemory(kind, kCodeBytes);
+  return code != nullptr;
 }
 
 }  // namespace lockstep::emulator

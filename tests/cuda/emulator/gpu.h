@@ -6,11 +6,16 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <map>
+#include <mutex>
+#include <string>
 #include <vector>
 
+#include "tests/cuda/emulator/card.h"
 #include "tests/cuda/emulator/machine.h"
 #include "tests/cuda/emulator/memory.h"
 #include "tests/cuda/emulator/multiprocessor.h"
+#include "tests/cuda/emulator/virtual_memory.h"
 
 namespace lockstep::emulator {
 
@@ -47,6 +52,16 @@ class Gpu {
  public:
   static Gpu& OfThisThread();
 
+  // The calling thread's context: its own GPU once that is open, or one that it has joined.
+  static constinit thread_local Gpu* current;
+
+  // Creates the context, unless there is one.
+  cudaError_t Open();
+
+  bool HasDeviceMemory(const void* data, size_t bytes) const {
+    return device_memory.Contains(data, bytes) || virtual_memory.Contains(data, bytes);
+  }
+
   // Keeps an error for cudaGetLastError, and returns it.
   cudaError_t Record(cudaError_t error);
 
@@ -67,7 +82,15 @@ class Gpu {
   const Machine machine = Machine::FromEnvironment();
   int ordinal = 0;
   cudaError_t last_error = cudaSuccess;
-  Heap device_memory;  // Accessible only while work runs.
+  std::shared_ptr<Card> card;
+  Charge context;
+  std::map<std::string, Charge> loaded_code;
+  std::map<const void*, Charge> allocations;
+
+  Heap device_memory;  // Accessible only while work runs, as is the virtual memory.
+  // Guards the virtual memory. Every runtime call holds it, and so does the work that one runs.
+  std::recursive_mutex mutex;
+  VirtualMemory virtual_memory{machine.granularity};
   Heap pinned_memory;
   Multiprocessor multiprocessor;
   std::deque<Stream> streams = std::deque<Stream>(1);  // The null stream first.
@@ -75,10 +98,21 @@ class Gpu {
 
 // The frame of a runtime call that needs a device: `body` takes the GPU and returns an error.
 template <typename Body>
-cudaError_t Call(Body body) {
+cudaError_t CallWithoutContext(Body body) {
   Gpu& gpu = Gpu::OfThisThread();
+  if (Gpu::current && Gpu::current != &gpu) Fault("a thread that joined a GPU called the runtime");
+  const std::lock_guard lock(gpu.mutex);
   const cudaError_t error = gpu.machine.InitializationError();
   return gpu.Record(error != cudaSuccess ? error : body(gpu));
+}
+
+// The same for one that needs a context too.
+template <typename Body>
+cudaError_t Call(Body body) {
+  return CallWithoutContext([&](Gpu& gpu) {
+    const cudaError_t error = gpu.Open();
+    return error != cudaSuccess ? error : body(gpu);
+  });
 }
 
 // The same for one that is "potentially unsafe" during capture, in the words of

@@ -39,9 +39,8 @@ std::vector<int> VisibleGpus(int num_gpus) {
   return visible;
 }
 
-bool HasFaultyMma() {
-  const absl::string_view fault = absl::NullSafeStringView(std::getenv("LOCKSTEP_EMULATED_FAULT"));
-  return fault == "mma";
+std::string Text(const char* name) {
+  return std::string(absl::NullSafeStringView(std::getenv(name)));
 }
 
 }  // namespace
@@ -60,7 +59,12 @@ Machine Machine::FromEnvironment() {
       .total_bytes = total_bytes,
       .free_bytes = std::min(total_bytes, Setting("LOCKSTEP_EMULATED_FREE_MEMORY", total_bytes)),
       .driver_version = Setting("LOCKSTEP_EMULATED_DRIVER", CUDART_VERSION),
-      .has_faulty_mma = HasFaultyMma(),
+      .granularity = Setting("LOCKSTEP_EMULATED_GRANULARITY", size_t{2} << 20),
+      .context_bytes = Setting("LOCKSTEP_EMULATED_CONTEXT", size_t{300} << 20),
+      .nccl_bytes = Setting("LOCKSTEP_EMULATED_NCCL", size_t{400} << 20),
+      .graph_node_bytes = Setting("LOCKSTEP_EMULATED_GRAPH_NODE", size_t{8} << 10),
+      .cards_folder = Text("LOCKSTEP_EMULATED_CARDS"),
+      .fault = Text("LOCKSTEP_EMULATED_FAULT"),
   };
 }
 

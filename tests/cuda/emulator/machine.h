@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
+#include <string>
 #include <vector>
 
 namespace lockstep::emulator {
@@ -24,7 +25,13 @@ struct Machine {
   size_t total_bytes;
   size_t free_bytes;
   int driver_version;
-  bool has_faulty_mma;
+  size_t granularity;
+  size_t context_bytes;
+  size_t nccl_bytes;
+  size_t graph_node_bytes;
+  std::string cards_folder;
+  std::string fault;
+  bool has_faulty_mma = fault == "mma";
 };
 
 }  // namespace lockstep::emulator

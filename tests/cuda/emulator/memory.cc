@@ -46,6 +46,18 @@ int PoisonFile() {
 
 }  // namespace
 
+void SetAccessible(Span pages, bool accessible) {
+  const int protection = accessible ? PROT_READ | PROT_WRITE : PROT_NONE;
+  Require(mprotect(pages.data, pages.size, protection) == 0, "mprotect");
+}
+
+void Poison(Span pages) {
+  for (size_t offset = 0; offset < pages.size; offset += kPoisonFileBytes) {
+    Map(pages.data + offset, std::min(kPoisonFileBytes, pages.size - offset), PROT_NONE,
+        MAP_PRIVATE | MAP_FIXED, PoisonFile());
+  }
+}
+
 Pages::Pages(size_t min_bytes) {
   const auto bytes = RoundUp<size_t>(min_bytes, getpagesize());
   std::byte* all =
@@ -55,18 +67,9 @@ Pages::Pages(size_t min_bytes) {
 
 Pages::~Pages() { munmap(span_.data - kGuardBytes, span_.size + 2 * kGuardBytes); }
 
-void Pages::SetAccessible(bool accessible) const {
-  const int protection = accessible ? PROT_READ | PROT_WRITE : PROT_NONE;
-  Require(mprotect(span_.data, span_.size, protection) == 0, "mprotect");
-}
-
 Buffer::Buffer(size_t bytes, size_t alignment) : pages_(bytes), alignment_(alignment) {
-  const Span& all = pages_.span();
-  for (size_t offset = 0; offset < all.size; offset += kPoisonFileBytes) {
-    Map(all.data + offset, std::min(kPoisonFileBytes, all.size - offset), PROT_NONE,
-        MAP_PRIVATE | MAP_FIXED, PoisonFile());
-  }
-  span_ = all;
+  span_ = pages_.span();
+  Poison(span_);
   Resize(bytes);
 }
 
@@ -86,7 +89,6 @@ void Buffer::Resize(size_t bytes) {
 
 Buffer& Heap::Allocate(size_t bytes) {
   auto buffer = std::make_unique<Buffer>(bytes, kAllocationAlignment);
-  num_bytes_ += bytes;
   const void* data = buffer->span().data;
   return *buffers_.emplace(data, std::move(buffer)).first->second;
 }
@@ -94,7 +96,6 @@ Buffer& Heap::Allocate(size_t bytes) {
 bool Heap::Free(const void* data) {
   const auto found = buffers_.find(data);
   if (found == buffers_.end()) return false;
-  num_bytes_ -= found->second->span().size;
   last_found_ = {};
   buffers_.erase(found);
   return true;

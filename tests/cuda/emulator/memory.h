@@ -21,6 +21,11 @@ struct Span {
   }
 };
 
+// Both take whole pages.
+void SetAccessible(Span pages, bool accessible);
+// Makes them inaccessible and full of poison. Those that are never written cost nothing.
+void Poison(Span pages);
+
 // Inaccessible pages, with more on either side that stay so.
 class Pages {
  public:
@@ -30,7 +35,7 @@ class Pages {
   ~Pages();
 
   const Span& span() const { return span_; }
-  void SetAccessible(bool accessible) const;
+  void SetAccessible(bool accessible) const { emulator::SetAccessible(span_, accessible); }
 
  private:
   Span span_;
@@ -65,11 +70,9 @@ class Heap {
   // Whether all of it lies within one allocation.
   bool Contains(const void* data, size_t bytes) const;
   void SetAccessible(bool accessible) const;
-  size_t num_bytes() const { return num_bytes_; }
 
  private:
   std::map<const void*, std::unique_ptr<Buffer>> buffers_;
-  size_t num_bytes_ = 0;
   mutable Span last_found_;
 };
 

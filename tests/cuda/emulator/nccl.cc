@@ -28,6 +28,7 @@
 
 #include "kernels/types.h"
 #include "tests/cuda/emulator/emulator.h"
+#include "tests/cuda/emulator/machine.h"
 #include "tests/cuda/emulator/nccl_fabric.h"
 #include "worker/base/wait.h"
 
@@ -138,6 +139,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
     if (state_ != ncclInProgress || ++num_polls_ == 1) return state_;
     if (!joined_) {
       if (fabric_ == nullptr) return state_ = Fail(ncclSystemError, "the unique id leads nowhere");
+      if (!buffers_) return state_ = Fail(ncclUnhandledCudaError, "Cuda failure 'out of memory'");
       if (fault_.init || !fabric_->HasEveryoneJoined()) return ncclInProgress;
       joined_ = true;
       state_ = ncclSuccess;
@@ -250,6 +252,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   const PlantedFault fault_ = ReadPlantedFault();
   const std::thread::id owner_ = std::this_thread::get_id();
   const std::unique_ptr<Fabric> fabric_;
+  const Charge buffers_ = TakeMemory("nccl", Machine::FromEnvironment().nccl_bytes);
   const std::shared_ptr<int> graph_token_ = std::make_shared<int>();  // Captured work shares it.
 
   std::atomic<ncclResult_t> state_ = ncclInProgress;

@@ -79,6 +79,9 @@ constexpr ErrorText kErrorTexts[] = {
 void LaunchKernel(const void* function, Kernel kernel, cudaStream_t stream) {
   Call([&](Gpu& gpu) {
     if (const cudaError_t error = CheckLaunch(gpu.machine, function, kernel)) return error;
+    if (!LoadCode("kernel", std::to_string(reinterpret_cast<uintptr_t>(function)))) {
+      return cudaErrorMemoryAllocation;
+    }
     return gpu.Enqueue(gpu.Find(stream), [&gpu, kernel = std::move(kernel)] {
       gpu.multiprocessor.Run(kernel);
       return true;
@@ -102,29 +105,29 @@ cudaError_t cudaRuntimeGetVersion(int* runtimeVersion) {
 
 // A failure leaves the count unwritten.
 cudaError_t cudaGetDeviceCount(int* count) {
-  return Call([&](Gpu& gpu) {
+  return CallWithoutContext([&](Gpu& gpu) {
     *count = static_cast<int>(gpu.machine.visible_gpus.size());
     return cudaSuccess;
   });
 }
 
 cudaError_t cudaSetDevice(int device) {
-  return Call([&](Gpu& gpu) {
+  return CallWithoutContext([&](Gpu& gpu) {
     if (!IsVisible(gpu, device)) return cudaErrorInvalidDevice;
     gpu.ordinal = device;
-    return cudaSuccess;
+    return gpu.Open();
   });
 }
 
 cudaError_t cudaGetDevice(int* device) {
-  return Call([&](Gpu& gpu) {
+  return CallWithoutContext([&](Gpu& gpu) {
     *device = gpu.ordinal;
     return cudaSuccess;
   });
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* prop, int device) {
-  return Call([&](Gpu& gpu) {
+  return CallWithoutContext([&](Gpu& gpu) {
     if (!IsVisible(gpu, device)) return cudaErrorInvalidDevice;
     const Machine& machine = gpu.machine;
     *prop = {};

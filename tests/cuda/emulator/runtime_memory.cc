@@ -4,6 +4,7 @@
 
 #include <cstring>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "tests/cuda/emulator/emulator.h"
@@ -30,23 +31,23 @@ struct Copy {
   }
 };
 
-size_t FreeBytes(const Gpu& gpu) { return gpu.machine.free_bytes - gpu.device_memory.num_bytes(); }
-
 Place PlaceOf(const Gpu& gpu, const void* data) {
-  if (gpu.device_memory.Contains(data, 1)) return Place::kDevice;
+  if (gpu.HasDeviceMemory(data, 1)) return Place::kDevice;
   return gpu.pinned_memory.Contains(data, 1) ? Place::kPinned : Place::kPageable;
 }
 
 bool Fits(const Gpu& gpu, const void* data, size_t bytes) {
   if (PlaceOf(gpu, data) == Place::kPageable) return data != nullptr;
-  return gpu.device_memory.Contains(data, bytes) || gpu.pinned_memory.Contains(data, bytes);
+  return gpu.HasDeviceMemory(data, bytes) || gpu.pinned_memory.Contains(data, bytes);
 }
 
 // CUDA may wait for the device before it frees, and does.
 cudaError_t Free(Gpu& gpu, Heap& heap, void* data) {
   if (data == nullptr) return cudaSuccess;
   gpu.WaitForAll();
-  return heap.Free(data) ? cudaSuccess : cudaErrorInvalidValue;
+  if (!heap.Free(data)) return cudaErrorInvalidValue;
+  gpu.allocations.erase(data);
+  return cudaSuccess;
 }
 
 cudaError_t StartCopy(Gpu& gpu, Copy copy, cudaMemcpyKind kind, Stream& stream, bool is_async) {
@@ -68,6 +69,9 @@ cudaError_t StartCopy(Gpu& gpu, Copy copy, cudaMemcpyKind kind, Stream& stream, 
       from_device ? (to_device ? cudaMemcpyDeviceToDevice : cudaMemcpyDeviceToHost)
                   : (to_device ? cudaMemcpyHostToDevice : cudaMemcpyHostToHost);
   if (kind != cudaMemcpyDefault && kind != actual) return cudaErrorInvalidValue;
+  const auto distance = std::abs(static_cast<const std::byte*>(copy.source) -
+                                 static_cast<const std::byte*>(copy.target));
+  if (std::cmp_less(distance, copy.width)) Fault("the two sides of a copy overlap");
 
   // A copy of pageable memory "might be synchronous", which no capture can be.
   if (from == Place::kPageable || to == Place::kPageable || actual == cudaMemcpyHostToHost) {
@@ -100,7 +104,7 @@ extern "C" {
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   return Call([&](Gpu& gpu) {
-    *free = FreeBytes(gpu);
+    *free = gpu.card->FreeBytes();
     *total = gpu.machine.total_bytes;
     return cudaSuccess;
   });
@@ -108,8 +112,12 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
 
 cudaError_t cudaMalloc(void** devPtr, size_t size) {
   return CallOutsideCapture([&](Gpu& gpu) {
-    if (size > FreeBytes(gpu)) return cudaErrorMemoryAllocation;
-    *devPtr = size == 0 ? nullptr : gpu.device_memory.Allocate(size).span().data;
+    *devPtr = nullptr;
+    if (size == 0) return cudaSuccess;
+    Charge charge = TakeMemory("malloc", size);
+    if (!charge) return cudaErrorMemoryAllocation;
+    *devPtr = gpu.device_memory.Allocate(size).span().data;
+    gpu.allocations[*devPtr] = std::move(charge);
     return cudaSuccess;
   });
 }
@@ -160,7 +168,7 @@ cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t count, cudaMemcpy
 cudaError_t cudaMemsetAsync(void* devPtr, int value, size_t count, cudaStream_t stream) {
   return Call([&](Gpu& gpu) {
     if (count == 0) return cudaSuccess;
-    if (!gpu.device_memory.Contains(devPtr, count)) return cudaErrorInvalidValue;
+    if (!gpu.HasDeviceMemory(devPtr, count)) return cudaErrorInvalidValue;
     return gpu.Enqueue(gpu.Find(stream), [=] {
       std::memset(devPtr, value, count);
       return true;

@@ -27,6 +27,7 @@ struct CUgraph_st {
 
 struct CUgraphExec_st {
   lockstep::emulator::Graph nodes;
+  lockstep::emulator::Charge charge;
 };
 
 namespace lockstep::emulator {
@@ -195,9 +196,11 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* pGraph) {
 
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* pGraphExec, cudaGraph_t graph,
                                           unsigned long long /*flags*/) {
-  return CallOutsideCapture([&](Gpu&) {
+  return CallOutsideCapture([&](Gpu& gpu) {
     if (graph == nullptr) return cudaErrorInvalidValue;
-    *pGraphExec = new CUgraphExec_st{graph->nodes};
+    Charge charge = TakeMemory("graph", graph->nodes.size() * gpu.machine.graph_node_bytes);
+    if (!charge) return cudaErrorMemoryAllocation;
+    *pGraphExec = new CUgraphExec_st{graph->nodes, std::move(charge)};
     return cudaSuccess;
   });
 }

@@ -1,8 +1,11 @@
 // The stand-in for the CUDA runtime does the least that NVIDIA's documents promise.
+#include <cuda.h>
 #include <cuda_runtime_api.h>
+#include <unistd.h>
 
 #include <cmath>
 #include <cstdlib>
+#include <fstream>
 #include <map>
 #include <string>
 #include <thread>
@@ -13,8 +16,10 @@
 
 #include "kernels/cuda/device.h"
 #include "tests/cuda/emulator/emulator.h"
+#include "tests/support/files.h"
 
 #define EXPECT_CUDA(call) EXPECT_EQ(call, cudaSuccess)
+#define EXPECT_DRIVER(call) EXPECT_EQ(call, CUDA_SUCCESS)
 
 namespace lockstep::emulator {
 namespace {
@@ -84,7 +89,37 @@ TEST(Machine, RunsOutOfMemoryAndPoisonsAllOfIt) {
     EXPECT_EQ(total, 2 * kFree);
   };
   OnMachine({{"LOCKSTEP_EMULATED_MEMORY", std::to_string(2 * kFree)},
-             {"LOCKSTEP_EMULATED_FREE_MEMORY", std::to_string(kFree)}},
+             {"LOCKSTEP_EMULATED_FREE_MEMORY", std::to_string(kFree + 100)},
+             {"LOCKSTEP_EMULATED_CONTEXT", "100"}},
+            test);
+}
+
+size_t FreeBytes() {
+  size_t free = 0;
+  size_t total = 0;
+  EXPECT_CUDA(cudaMemGetInfo(&free, &total));
+  return free;
+}
+
+TEST(Machine, SharesACardWithLiveProcessesThroughItsRecord) {
+  const TempFolder folder;
+  const auto test = [&] {
+    const auto neighbour_takes = [&](int pid, int bytes) {
+      std::ofstream(folder.path() / "gpu0", std::ios::app) << pid << " malloc " << bytes << "\n";
+    };
+    EXPECT_EQ(FreeBytes(), 900);
+    std::thread([] { EXPECT_EQ(FreeBytes(), 800); }).join();
+    neighbour_takes(getppid(), 850);
+    void* data = nullptr;
+    EXPECT_EQ(cudaMalloc(&data, 51), cudaErrorMemoryAllocation);
+    std::thread([] { EXPECT_EQ(cudaSetDevice(0), cudaErrorMemoryAllocation); }).join();
+    neighbour_takes(getppid(), -1);
+    neighbour_takes(1 << 23, 40);  // Above any pid.
+    EXPECT_CUDA(cudaMalloc(&data, 51));
+  };
+  OnMachine({{"LOCKSTEP_EMULATED_CARDS", folder.path()},
+             {"LOCKSTEP_EMULATED_MEMORY", "1000"},
+             {"LOCKSTEP_EMULATED_CONTEXT", "100"}},
             test);
 }
 
@@ -330,6 +365,93 @@ TEST_F(Runtime, CaptureNeedsAStreamOfItsOwnAndSignalsNoEvent) {
     EXPECT_CUDA(cudaEventRecord(event_, stream_));
   })));
   EXPECT_EQ(cudaEventQuery(event_), cudaErrorCapturedEvent);
+}
+
+// Four units of addresses, with nothing behind them at first.
+class Virtual : public Runtime {
+ protected:
+  static constexpr size_t kUnit = 2 << 20;
+  static constexpr CUmemLocation kDevice = {CU_MEM_LOCATION_TYPE_DEVICE, 0};
+  static constexpr CUmemAllocationProp kPlain = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
+                                                 .location = kDevice};
+  static constexpr CUmemAccessDesc kAccess = {kDevice, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+
+  Virtual() { EXPECT_DRIVER(cuMemAddressReserve(&base_, 4 * kUnit, kUnit, 0, 0)); }
+
+  int* Unit(int index) const { return reinterpret_cast<int*>(base_ + index * kUnit); }
+
+  CUresult Map(size_t offset, size_t bytes) const {
+    CUmemGenericAllocationHandle handle = 0;
+    if (const CUresult result = cuMemCreate(&handle, bytes, &kPlain, 0)) return result;
+    const CUresult result = cuMemMap(base_ + offset, bytes, 0, handle, 0);
+    EXPECT_DRIVER(cuMemRelease(handle));
+    return result;
+  }
+  CUresult SetAccess(size_t bytes) const { return cuMemSetAccess(base_, bytes, &kAccess, 1); }
+
+  void QueueRead(int unit) {
+    Enqueue(stream_, [this, unit] {
+      notes_.push_back(*Unit(unit));
+      return true;
+    });
+  }
+
+  CUdeviceptr base_ = 0;
+};
+using VirtualDeathTest = Virtual;
+
+TEST_F(Virtual, KeepsToWholeAlignedMappings) {
+  const size_t free = FreeBytes();
+  EXPECT_EQ(Map(0, kUnit / 2), CUDA_ERROR_INVALID_VALUE);
+  EXPECT_EQ(Map(kUnit / 2, kUnit), CUDA_ERROR_INVALID_VALUE);
+  EXPECT_EQ(Map(3 * kUnit, 2 * kUnit), CUDA_ERROR_INVALID_VALUE);
+  EXPECT_EQ(Map(0, 4096 * kUnit), CUDA_ERROR_OUT_OF_MEMORY);
+  EXPECT_DRIVER(Map(0, 2 * kUnit));
+  EXPECT_EQ(Map(kUnit, kUnit), CUDA_ERROR_INVALID_VALUE);
+  EXPECT_EQ(FreeBytes(), free - 2 * kUnit);
+
+  EXPECT_EQ(SetAccess(kUnit), CUDA_ERROR_INVALID_VALUE);
+  EXPECT_EQ(SetAccess(3 * kUnit), CUDA_ERROR_INVALID_VALUE);
+  EXPECT_EQ(cuMemUnmap(base_, kUnit), CUDA_ERROR_INVALID_VALUE);
+  EXPECT_EQ(cuMemAddressFree(base_, 4 * kUnit), CUDA_ERROR_INVALID_VALUE);
+  EXPECT_DRIVER(cuMemUnmap(base_, 2 * kUnit));
+  EXPECT_DRIVER(cuMemAddressFree(base_, 4 * kUnit));
+  EXPECT_EQ(FreeBytes(), free);
+  EXPECT_CUDA(cudaGetLastError());
+}
+
+TEST_F(Virtual, AnotherThreadMustJoinToMap) {
+  CUcontext context = nullptr;
+  EXPECT_DRIVER(cuCtxGetCurrent(&context));
+  std::thread([&] {
+    EXPECT_EQ(Map(0, kUnit), CUDA_ERROR_INVALID_CONTEXT);
+    EXPECT_DRIVER(cuCtxSetCurrent(context));
+    EXPECT_DRIVER(Map(0, kUnit));
+    EXPECT_DRIVER(Map(kUnit, kUnit));
+    EXPECT_DRIVER(SetAccess(2 * kUnit));
+  }).join();
+  EXPECT_CUDA(cudaMemsetAsync(Unit(0), 0, kUnit, stream_));
+  EXPECT_TRUE(IsDeviceMemory(Unit(0), 2 * kUnit));
+  EXPECT_FALSE(IsDeviceMemory(Unit(0), 2 * kUnit + 1));
+  QueueRead(0);
+  QueueRead(1);
+  EXPECT_CUDA(cudaStreamSynchronize(stream_));
+  EXPECT_THAT(notes_, ElementsAre(0, -1));
+}
+
+TEST_F(VirtualDeathTest, WorkNeedsItsMemoryFromQueueingToRunning) {
+  EXPECT_DRIVER(Map(0, kUnit));
+  EXPECT_DEATH((QueueRead(0), cudaDeviceSynchronize()), "SEGV");
+  EXPECT_DEATH((QueueRead(0), SetAccess(kUnit), cudaDeviceSynchronize()), "SEGV");
+  EXPECT_DRIVER(SetAccess(kUnit));
+  EXPECT_DEATH((QueueRead(1), cudaDeviceSynchronize()), "SEGV");
+  QueueRead(0);
+  EXPECT_DEATH((cuMemUnmap(base_, kUnit), cudaDeviceSynchronize()), "SEGV");
+  EXPECT_DEATH((cuMemUnmap(base_, kUnit), Map(0, kUnit), SetAccess(kUnit), cudaDeviceSynchronize()),
+               "SEGV");
+  EXPECT_CUDA(cudaDeviceSynchronize());
+  EXPECT_THAT(notes_, ElementsAre(-1));
+  EXPECT_DEATH(*pinned_ = *Unit(0), "SEGV");
 }
 
 }  // namespace

@@ -25,7 +25,7 @@ void ForEachLane(unsigned mask, Visit visit) {
 
 bool IsGlobal(const void* data, size_t bytes) {
   const Gpu& gpu = Gpu::OfThisThread();
-  return gpu.device_memory.Contains(data, bytes) || gpu.pinned_memory.Contains(data, bytes);
+  return gpu.HasDeviceMemory(data, bytes) || gpu.pinned_memory.Contains(data, bytes);
 }
 
 void CheckAddress(const char* instruction, const void* data, size_t bytes, bool is_inside,
