@@ -30,7 +30,8 @@ CudaWorkspace::CudaWorkspace(const JobPlan& job, int rank)
   readouts = take(num_rows, sizeof(Readout));
   biases = take(num_seqs * kMaxLogitBiases, sizeof(LogitBias));
   results = take(num_rows, sizeof(ReadoutResult));
-  mirrored_bytes = total_bytes;
+  restored_tokens = total_bytes;
+  mirror_bytes = restored_tokens + job.limits.max_restored_tokens() * int64_t{sizeof(TokenId)};
 
   page_table = take(job.kv.TableSize(), sizeof(int32_t));
   token_table = take(num_seqs * job.limits.max_model_len, sizeof(TokenId));

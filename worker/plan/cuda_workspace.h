@@ -25,7 +25,9 @@ struct CudaWorkspace {
   int64_t readouts;
   int64_t biases;
   int64_t results;
-  int64_t mirrored_bytes;
+  // The mirror alone has these, which go from there straight to the token table.
+  int64_t restored_tokens;
+  int64_t mirror_bytes;
 
   int64_t page_table;
   int64_t token_table;

@@ -8,9 +8,10 @@ lockstep_library(cuda_probes
   PUBLIC lockstep::base lockstep::cuda_headers)
 
 add_library(lockstep_cuda_backend OBJECT
-  blas.cc cuda_backend.cc kernel_choice.cc module.cc nccl_comm.cc operations.cc runtime.cc
-  step_inputs.cc weight_store.cc)
-target_link_libraries(lockstep_cuda_backend PUBLIC lockstep::cluster lockstep::cuda_probes)
+  blas.cc cuda_backend.cc kernel_choice.cc kv_memory.cc module.cc nccl_comm.cc operations.cc
+  page_copies.cc process_meter.cc runtime.cc step_inputs.cc weight_store.cc)
+target_link_libraries(lockstep_cuda_backend
+  PUBLIC lockstep::cluster lockstep::cuda_probes ${CMAKE_DL_LIBS})
 
 # lockstep_cuda_module(TARGET FOLDER LIBRARY...) links the back end into FOLDER/liblockstep_cuda.so.
 function(lockstep_cuda_module target folder)

@@ -7,6 +7,7 @@ namespace {
 
 absl::Status Check(cublasStatus_t status) {
   if (status == CUBLAS_STATUS_SUCCESS) return absl::OkStatus();
+  if (status == CUBLAS_STATUS_ALLOC_FAILED) return DoesNotFit("cuBLASLt");
   return absl::InternalError(absl::StrCat("cuBLASLt failed: ", cublasLtGetStatusString(status)));
 }
 

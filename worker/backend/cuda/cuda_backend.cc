@@ -9,7 +9,9 @@
 
 #include <glog/logging.h>
 
+#include "worker/backend/cuda/kv_memory.h"
 #include "worker/backend/cuda/operations.h"
+#include "worker/backend/cuda/page_copies.h"
 #include "worker/backend/cuda/weight_store.h"
 #include "worker/base/status.h"
 #include "worker/cluster/watchdog.h"
@@ -34,7 +36,8 @@ std::vector<int> GraphBatchSizes(int max_num_seqs) {
 struct Resources {
   OwnedStream stream;
   DeviceMemory workspace;
-  DeviceMemory cache;
+  std::unique_ptr<KvMemory> cache;
+  PinnedMemory swap;
   std::optional<WeightStore> weights;
   std::array<Staging, kPipelineDepth> mirrors;  // One for each step in flight.
   std::optional<Blas> blas;
@@ -43,13 +46,14 @@ struct Resources {
 };
 
 // Queues each step on one stream and returns, so the next is planned while it runs.
-class CudaBackend final : public Backend {
+class CudaBackend final : public Backend, private RankMemory {
  public:
   CudaBackend(const JobPlan& job, const EngineOptions& options, const cudaDeviceProp& gpu,
-              World& world)
+              const ProcessMeter& meter, World& world)
       : job_(job),
         options_(options),
         gpu_(gpu),
+        meter_(meter),
         world_(world),
         rank_(world.rank()),
         layout_(job, rank_) {}
@@ -69,6 +73,8 @@ class CudaBackend final : public Backend {
   std::string Describe() const override {
     return absl::StrCat(gpu_.name, ", sm_", gpu_.major, gpu_.minor);
   }
+
+  RankMemory& memory() override { return *this; }
 
   PackedMatrix AllocateMatrix(int num_rows, int num_columns) override {
     return own_->weights->AllocateMatrix(num_rows, num_columns);
@@ -103,6 +109,22 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  absl::Status GrowKv(int64_t bytes) override { return own_->cache->Grow(bytes); }
+  void ShrinkKv(int64_t bytes) override { own_->cache->Shrink(bytes); }
+
+  MeasuredMemory Measure() override {
+    MeasuredMemory measured = {.weights_bytes = own_->weights->used_bytes(),
+                               .workspace_bytes = layout_.total_bytes,
+                               .kv_committed_bytes = own_->cache->committed_bytes()};
+    const int64_t allocated =
+        measured.weights_bytes + measured.workspace_bytes + measured.kv_committed_bytes;
+    // Less would be some other process's reading, such as an MPS server's.
+    if (const auto charged = meter_.Read(); charged >= allocated) {
+      measured.overhead_bytes = *charged - allocated;
+    }
+    return measured;
+  }
+
   cudaStream_t stream() const { return own_->stream.get(); }
   std::byte* workspace() const { return own_->workspace.get(); }
 
@@ -112,17 +134,19 @@ class CudaBackend final : public Backend {
     ASSIGN_OR_RETURN(own.stream, CreateStream());
     ASSIGN_OR_RETURN(own.weights, WeightStore::Create(job_, rank_, stream()));
     ASSIGN_OR_RETURN(own.workspace, AllocateOnDevice(layout_.total_bytes, "workspace"));
-    ASSIGN_OR_RETURN(
-        own.cache,
-        AllocateOnDevice(job_.pool.ceiling_pages * job_.ranks[rank_].page_bytes, "KV cache"));
+    const Ledger& ledger = job_.ranks[rank_].ledger;
+    ASSIGN_OR_RETURN(own.cache, KvMemory::Create(ledger));
+    if (ledger.swap_bytes > 0) {
+      ASSIGN_OR_RETURN(own.swap, AllocatePinned(ledger.swap_bytes, "; lower --swap-space"));
+    }
     for (Staging& mirror : own.mirrors) {
-      ASSIGN_OR_RETURN(mirror, Staging::Create(layout_.mirrored_bytes));
+      ASSIGN_OR_RETURN(mirror, Staging::Create(layout_.mirror_bytes));
     }
     ASSIGN_OR_RETURN(own.blas,
                      Blas::Create({workspace() + layout_.blas_scratch, CudaWorkspace::kBlasBytes}));
     RETURN_IF_ERROR(CheckBlas(*own.blas, stream()));
     own.comm.emplace(stream(), absl::Seconds(options_.distributed_timeout_seconds));
-    operations_.emplace(OperationContext{job_, rank_, layout_, workspace(), own.cache.get(),
+    operations_.emplace(OperationContext{job_, rank_, layout_, workspace(), own.cache->data(),
                                          stream(), *own.blas, *own.comm, kernels,
                                          gpu_.multiProcessorCount});
     return FillWorkspace();
@@ -161,8 +185,9 @@ class CudaBackend final : public Backend {
     return world_.Agree(status);
   }
 
-  // Kernels load at their first use. So before the server is ready, each size of decode step runs,
-  // eagerly and as a graph, and so do prefills of a range of lengths.
+  // Kernels load at their first use, and take device memory. So before the server is ready, each
+  // size of decode step runs, eagerly and as a graph, and so do prefills of a range of lengths, and
+  // each matrix product at every size.
   absl::Status RunEveryShape(Forward forward) {
     RETURN_IF_ERROR(world_.Agree(own_->weights->FinishLoading()));
     for (const int num_rows : GraphBatchSizes(job_.limits.max_num_seqs)) {
@@ -174,19 +199,29 @@ class CudaBackend final : public Backend {
     do {
       RETURN_IF_ERROR(Together([&] { return RunEagerly(Prefill(length), 0, forward); }));
     } while ((length /= 2) >= 256);
-    return absl::OkStatus();
+    return Together([&] {
+      operations_->RunProductsAtEverySize();
+      RETURN_IF_ERROR(LaunchStatus());
+      return own_->comm->AwaitStream();
+    });
   }
 
-  // Slot 0 and the first pages are free, since no request has come yet.
+  // Slot 0 and the floor's pages are free, since no request has come yet. Where they are too few,
+  // blocks share them: the result does not matter.
   StepPlan Prefill(int length) const {
+    const KvPool& pool = job_.pool;
     StepPlan plan = {.chunks = {{0, {0, length}}},
                      .tokens = std::vector<TokenId>(length),
                      .readouts = {{.row = length - 1}}};
     for (const KvLayout::Group& group : job_.kv.groups()) {
       for (int block = 0; block < CeilDiv(length, kBlockTokens); ++block) {
-        plan.pages.push_back({job_.kv.TableIndex(0, group, block), std::ssize(plan.pages)});
+        plan.pages.push_back(
+            {job_.kv.TableIndex(0, group, block), std::ssize(plan.pages) % pool.floor_pages});
       }
     }
+    using enum PageCopy::Route;
+    if (pool.swap_pages > 0) plan.copies = {{kToSwap, 0, 0}, {kFromSwap, 0, 0}};
+    if (pool.floor_pages > 1) plan.copies.push_back({kWithinCache, 0, 1});
     return plan;
   }
 
@@ -217,7 +252,9 @@ class CudaBackend final : public Backend {
 
   absl::Status Enqueue(const StepPlan& plan, const Staging& mirror, Forward forward) {
     const auto graph = own_->graphs.lower_bound(plan.num_rows());
-    if (IsDecodeStep(plan) && graph != own_->graphs.end()) {
+    if (plan.num_rows() == 0) {
+      RETURN_IF_ERROR(BeginStep(plan, 0, mirror));
+    } else if (IsDecodeStep(plan) && graph != own_->graphs.end()) {
       RETURN_IF_ERROR(BeginStep(plan, graph->first, mirror));
       RETURN_IF_ERROR(ToStatus(cudaGraphLaunch(graph->second.get(), stream()), "launch a graph"));
     } else {
@@ -234,15 +271,24 @@ class CudaBackend final : public Backend {
     return ToStatus(cudaEventRecord(mirror.done.get(), stream()), "record an event");
   }
 
+  // All that comes before the forward pass, and is never part of a graph.
   absl::Status BeginStep(const StepPlan& plan, int num_rows, const Staging& mirror) {
+    const PageAreas areas = {own_->cache->data(), own_->swap.get(), job_.ranks[rank_].page_bytes};
+    RETURN_IF_ERROR(CopyPages(plan.copies, areas, stream()));
+    RETURN_IF_ERROR(
+        RestoreTokens(plan, layout_, mirror.memory.get(), operations_->history(), stream()));
     ASSIGN_OR_RETURN(const StepShape shape, UploadStep(plan, num_rows, layout_, mirror.memory.get(),
                                                        workspace(), stream()));
     operations_->BeginStep(shape);
-    return ToStatus(cudaGetLastError(), "launch a kernel");
+    return LaunchStatus();
   }
 
   absl::Status Issue(Forward forward) {
     forward(*operations_);
+    return LaunchStatus();
+  }
+
+  absl::Status LaunchStatus() const {
     RETURN_IF_ERROR(operations_->status());
     return ToStatus(cudaGetLastError(), "launch a kernel");
   }
@@ -250,6 +296,7 @@ class CudaBackend final : public Backend {
   const JobPlan& job_;
   const EngineOptions options_;
   const cudaDeviceProp gpu_;
+  const ProcessMeter meter_;
   World& world_;
   const int rank_;
   const CudaWorkspace layout_;
@@ -267,8 +314,9 @@ class CudaBackend final : public Backend {
 absl::StatusOr<std::unique_ptr<Backend>> CreateCudaBackend(const JobPlan& job,
                                                            const EngineOptions& options,
                                                            const cudaDeviceProp& gpu,
+                                                           const ProcessMeter& meter,
                                                            World& world) {
-  auto backend = std::make_unique<CudaBackend>(job, options, gpu, world);
+  auto backend = std::make_unique<CudaBackend>(job, options, gpu, meter, world);
   RETURN_IF_ERROR(backend->Start());
   return backend;
 }

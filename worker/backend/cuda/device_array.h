@@ -9,8 +9,10 @@
 
 namespace lockstep::cuda {
 
+struct OutOfDeviceMemory {};
+
 // A small array in an allocation of its own, for the checks at start-up and for tests. Each call
-// waits for the device, and a failure stops the process.
+// waits for the device. A full one throws OutOfDeviceMemory; any other failure stops the process.
 template <typename T>
 class DeviceArray {
  public:
@@ -36,6 +38,7 @@ class DeviceArray {
 
  private:
   static void Check(cudaError_t error) {
+    if (error == cudaErrorMemoryAllocation) throw OutOfDeviceMemory();
     CHECK_EQ(error, cudaSuccess)
         << cudaGetErrorString(error)
         << "; if a fast kernel is to blame, LOCKSTEP_CUDA_KERNELS=plain avoids it";

@@ -25,8 +25,11 @@ Variant Compare(absl::string_view kernel, float tolerance,
                 absl::FunctionRef<std::vector<float>(Variant)> probe) {
   const auto close = [&](float fast, float plain) { return std::abs(fast - plain) <= tolerance; };
   const std::vector<float> fast = probe(Variant::kFast);
-  const bool launched = cudaGetLastError() == cudaSuccess;
-  if (launched && std::ranges::equal(fast, probe(Variant::kPlain), close)) return Variant::kFast;
+  const std::vector<float> plain = probe(Variant::kPlain);
+  const cudaError_t error = cudaGetLastError();
+  if (error == cudaErrorMemoryAllocation)
+    throw OutOfDeviceMemory();  // Loading a kernel takes some.
+  if (error == cudaSuccess && std::ranges::equal(fast, plain, close)) return Variant::kFast;
   LOG(ERROR) << "THE FAST " << kernel << " KERNEL GIVES WRONG RESULTS ON THIS GPU. Its plain twin "
              << "is used instead, which is right but far slower; please report this";
   return Variant::kPlain;
@@ -34,7 +37,7 @@ Variant Compare(absl::string_view kernel, float tolerance,
 
 }  // namespace
 
-absl::StatusOr<KernelChoice> ChooseKernels(const JobPlan& job) {
+absl::StatusOr<KernelChoice> ChooseKernels(const JobPlan& job) try {
   KernelChoice choice;
   const absl::string_view wanted = absl::NullSafeStringView(std::getenv("LOCKSTEP_CUDA_KERNELS"));
   if (wanted == "plain") return choice;
@@ -56,10 +59,12 @@ absl::StatusOr<KernelChoice> ChooseKernels(const JobPlan& job) {
         << "this model's is " << head_dim;
   }
   return choice;
+} catch (const OutOfDeviceMemory&) {
+  return DoesNotFit("the check of its kernels");
 }
 
 // Small whole numbers, so that every order of summation gives the same bits.
-absl::Status CheckBlas(const Blas& blas, cudaStream_t stream) {
+absl::Status CheckBlas(const Blas& blas, cudaStream_t stream) try {
   constexpr int kTokens = kMaxSkinnyTokens + 1;
   constexpr int kOutputs = 32;
   constexpr int kDepth = 64;
@@ -89,6 +94,8 @@ absl::Status CheckBlas(const Blas& blas, cudaStream_t stream) {
   if (out.Read() == expected) return absl::OkStatus();
   return absl::InternalError(
       "cuBLASLt gives wrong results on this GPU; please report this, or use --device cpu");
+} catch (const OutOfDeviceMemory&) {
+  return DoesNotFit("the check of cuBLASLt");
 }
 
 }  // namespace lockstep::cuda

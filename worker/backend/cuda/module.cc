@@ -1,5 +1,6 @@
 // The CUDA module's one entry point.
 
+#include <algorithm>
 #include <utility>
 
 #include <absl/strings/str_format.h>
@@ -12,6 +13,10 @@
 
 namespace lockstep::cuda {
 namespace {
+
+// For a context that cannot be measured. Too little would refuse plans that fit, while too much
+// only puts a refusal off until an allocation fails.
+constexpr int64_t kLargeContextBytes = 768 << 20;
 
 std::string VersionText(int version) {
   return absl::StrFormat("%d.%d", version / 1000, version % 1000 / 10);
@@ -51,18 +56,17 @@ class CudaGpu final : public Gpu {
     }
     RETURN_IF_ERROR(ToStatus(error, "open the GPU"));
     RETURN_IF_ERROR(CheckKernelsLoad());
-    return ToStatus(cudaMemGetInfo(&free_bytes_, &total_bytes_), "measure memory");
+    meter_ = ProcessMeter(properties_);
+    return MeasureNeighbours();
   }
 
-  int64_t total_bytes() const override { return static_cast<int64_t>(total_bytes_); }
-  int64_t neighbours_bytes() const override {
-    return static_cast<int64_t>(total_bytes_ - free_bytes_);
-  }
+  int64_t total_bytes() const override { return total_bytes_; }
+  int64_t neighbours_bytes() const override { return neighbours_bytes_; }
 
   absl::StatusOr<std::unique_ptr<Backend>> CreateBackend(const JobPlan& job,
                                                          const EngineOptions& options,
                                                          World& world) const override {
-    return CreateCudaBackend(job, options, properties_, world);
+    return CreateCudaBackend(job, options, properties_, meter_, world);
   }
 
  private:
@@ -79,9 +83,21 @@ class CudaGpu final : public Gpu {
                      "; run scripts/build -DCMAKE_CUDA_ARCHITECTURES=", architecture()));
   }
 
+  // Our own context is left out, since the plan counts it as overhead.
+  absl::Status MeasureNeighbours() {
+    size_t free = 0;
+    size_t total = 0;
+    RETURN_IF_ERROR(ToStatus(cudaMemGetInfo(&free, &total), "measure memory"));
+    total_bytes_ = static_cast<int64_t>(total);
+    const int64_t ours = meter_.Read().value_or(kLargeContextBytes);
+    neighbours_bytes_ = std::max<int64_t>(total_bytes_ - static_cast<int64_t>(free) - ours, 0);
+    return absl::OkStatus();
+  }
+
   cudaDeviceProp properties_;
-  size_t total_bytes_ = 0;
-  size_t free_bytes_ = 0;
+  ProcessMeter meter_;
+  int64_t total_bytes_ = 0;
+  int64_t neighbours_bytes_ = 0;
 };
 
 absl::StatusOr<std::unique_ptr<Gpu>> OpenGpu() {

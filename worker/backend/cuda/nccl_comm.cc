@@ -1,8 +1,10 @@
 #include "worker/backend/cuda/nccl_comm.h"
 
 #include <algorithm>
+#include <string>
 #include <vector>
 
+#include <absl/strings/match.h>
 #include <absl/strings/str_replace.h>
 #include <absl/time/clock.h>
 
@@ -14,9 +16,13 @@ namespace {
 
 absl::Status NcclError(ncclResult_t result, ncclComm_t comm) {
   if (result == ncclSuccess) return absl::OkStatus();
+  const std::string detail = absl::StrReplaceAll(ncclGetLastError(comm), {{"\n", " "}});
+  // NCCL has no code for this, but quotes CUDA's words.
+  if (result == ncclUnhandledCudaError && absl::StrContains(detail, "out of memory")) {
+    return DoesNotFit("NCCL's buffers");
+  }
   return absl::InternalError(
-      absl::StrCat("NCCL failed: ", ncclGetErrorString(result), " (",
-                   absl::StrReplaceAll(ncclGetLastError(comm), {{"\n", " "}}), ")", kNcclAdvice));
+      absl::StrCat("NCCL failed: ", ncclGetErrorString(result), " (", detail, ")", kNcclAdvice));
 }
 
 absl::Status TimedOut(absl::string_view what, absl::Duration timeout) {

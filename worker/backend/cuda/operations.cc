@@ -1,6 +1,8 @@
 #include "worker/backend/cuda/operations.h"
 
 #include <algorithm>
+#include <bit>
+#include <tuple>
 
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/rows.h"
@@ -8,6 +10,24 @@
 #include "kernels/cuda/step.h"
 
 namespace lockstep::cuda {
+namespace {
+
+// cuBLASLt picks a kernel by the problem's size, and loading a new one takes device memory. So it
+// gets only a few sizes, all of which warm-up can run. Beyond 128 rows this adds at most an eighth,
+// and mostly rows that its tiles would have covered anyway. They hold leftovers, which nobody
+// reads.
+int PaddedRows(int num_rows, int max_rows) {
+  const int power = static_cast<int>(std::bit_floor(static_cast<unsigned>(num_rows)));
+  return std::min(RoundUp(num_rows, std::clamp(power / 8, kMaxSkinnyTokens, 128)), max_rows);
+}
+
+// All but the number of tokens that the choice of kernels depends on.
+auto FormOf(const MatMulParams& p) {
+  return std::tuple(p.num_outputs, p.depth, p.input.stride, p.out.stride, p.out_dtype,
+                    p.gate != nullptr, p.bias != nullptr);
+}
+
+}  // namespace
 
 CudaOperations::CudaOperations(const OperationContext& context)
     : c_(context),
@@ -174,16 +194,41 @@ MatMulParams CudaOperations::Product(Matrix in, const Linear& linear, Matrix out
           .out_dtype = dtype_};
 }
 
-void CudaOperations::Multiply(const MatMulParams& product) {
+void CudaOperations::Multiply(MatMulParams product) {
+  Remember(product);
   if (product.num_tokens <= kMaxSkinnyTokens) {
     return SkinnyMatMul(c_.kernels.matmul, product, c_.stream);
   }
+  product.num_tokens = PaddedRows(product.num_tokens, MaxRows(product));
   status_.Update(c_.blas.Multiply(product, c_.stream));
   MatMulParams gate = product;
   gate.weight = product.gate;
   gate.out.data = At<void>(layout_.gates);
   if (product.gate) status_.Update(c_.blas.Multiply(gate, c_.stream));
   if (product.gate || product.bias) FinishMatMul(product, gate.out, c_.stream);
+}
+
+// The logits are the last buffer that a product writes, and the only one with fewer rows.
+int CudaOperations::MaxRows(const MatMulParams& product) const {
+  const bool gives_logits = product.out.data >= At<void>(layout_.logits);
+  return gives_logits ? layout_.logits_tile_rows : c_.job.limits.max_num_tokens;
+}
+
+void CudaOperations::Remember(const MatMulParams& product) {
+  const auto is_alike = [&](const MatMulParams& other) {
+    return FormOf(other) == FormOf(product) && MaxRows(other) == MaxRows(product);
+  };
+  if (std::ranges::none_of(products_, is_alike)) products_.push_back(product);
+}
+
+void CudaOperations::RunProductsAtEverySize() {
+  for (MatMulParams product : products_) {
+    const int max_rows = MaxRows(product);
+    for (int num_rows = 0; num_rows < max_rows;) {
+      product.num_tokens = num_rows = num_rows == 0 ? 1 : PaddedRows(num_rows + 1, max_rows);
+      Multiply(product);
+    }
+  }
 }
 
 void CudaOperations::ReduceAddNorm(const BlockEnd& end, bool starts_residual) {

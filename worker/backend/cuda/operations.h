@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <vector>
 
 #include <absl/status/status.h>
 
@@ -29,14 +30,20 @@ struct OperationContext {
   int num_multiprocessors;
 };
 
-// Turns the decoder's operations into launches on one stream. It never waits, allocates or reads
-// device memory, so all that it does after BeginStep can be captured in a graph.
+// Turns the decoder's operations into launches on one stream. It never waits, and neither allocates
+// nor reads device memory, so all that it does after BeginStep can be captured in a graph.
 class CudaOperations final : public Operations {
  public:
   explicit CudaOperations(const OperationContext& context);
 
   // Enters an uploaded step in the tables, and makes it the one that operations act on.
   void BeginStep(const StepShape& shape);
+
+  TokenTable history() const { return history_; }
+
+  // Runs each product that a step has issued so far at every size that a step can give it, which
+  // loads all of its kernels. It spoils the activations.
+  void RunProductsAtEverySize();
 
   // The first failure of any operation. Once there is one, no more collectives are started.
   const absl::Status& status() const { return status_; }
@@ -57,7 +64,9 @@ class CudaOperations final : public Operations {
   KvCache CacheOf(int layer) const;
 
   MatMulParams Product(Matrix in, const Linear& linear, Matrix out) const;
-  void Multiply(const MatMulParams& product);
+  void Multiply(MatMulParams product);
+  int MaxRows(const MatMulParams& product) const;
+  void Remember(const MatMulParams& product);
   void ReduceAddNorm(const BlockEnd& end, bool starts_residual);
   void ReadOutTile(Matrix hidden, const PackedMatrix& head, Range readouts);
 
@@ -69,6 +78,7 @@ class CudaOperations final : public Operations {
   const TokenTable history_;
   const Matrix partial_;
 
+  std::vector<MatMulParams> products_;  // One of each form, for warm-up.
   StepShape shape_;
   absl::Status status_;
 };

@@ -13,8 +13,11 @@
 
 namespace lockstep::cuda {
 
-// "CUDA failed to ACTION: reason"
+// "CUDA failed to ACTION: reason", or DoesNotFit.
 absl::Status ToStatus(cudaError_t error, absl::string_view action);
+
+// The kOutOfRange for memory that the plan found free, and a neighbour has taken since.
+absl::Status DoesNotFit(absl::string_view what);
 
 template <auto kDestroy>
 struct Destroyer {
@@ -32,6 +35,8 @@ using OwnedGraph = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
 
 // `purpose` names the memory in the error.
 absl::StatusOr<DeviceMemory> AllocateOnDevice(int64_t bytes, absl::string_view purpose);
+// `advice` follows the error.
+absl::StatusOr<PinnedMemory> AllocatePinned(int64_t bytes, absl::string_view advice);
 absl::StatusOr<OwnedStream> CreateStream();
 
 // Pinned memory, and an event to mark when the device has finished with it.

@@ -92,4 +92,21 @@ absl::StatusOr<StepShape> UploadStep(const StepPlan& plan, int num_rows,
                    .is_decode = IsDecodeStep(plan)};
 }
 
+absl::Status RestoreTokens(const StepPlan& plan, const CudaWorkspace& workspace, std::byte* mirror,
+                           TokenTable table, cudaStream_t stream) {
+  CHECK_LE(std::ssize(plan.restored_tokens) * int64_t{sizeof(TokenId)},
+           workspace.mirror_bytes - workspace.restored_tokens)
+      << "a step restores more tokens than the plan allows";
+  auto* tokens = At<TokenId>(mirror, workspace.restored_tokens);
+  std::ranges::copy(plan.restored_tokens, tokens);
+  for (const auto& [slot, positions] : plan.restored) {
+    RETURN_IF_ERROR(ToStatus(
+        cudaMemcpyAsync(table.At(slot, positions.begin), tokens, positions.size() * sizeof(TokenId),
+                        cudaMemcpyHostToDevice, stream),
+        "copy a step"));
+    tokens += positions.size();
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace lockstep::cuda

@@ -5,6 +5,7 @@
 
 #include <absl/status/status.h>
 
+#include "kernels/cuda/kernels.h"
 #include "worker/backend/cuda/runtime.h"
 #include "worker/plan/cuda_workspace.h"
 #include "worker/plan/step_plan.h"
@@ -28,5 +29,9 @@ bool IsDecodeStep(const StepPlan& plan);
 absl::StatusOr<StepShape> UploadStep(const StepPlan& plan, int num_rows,
                                      const CudaWorkspace& workspace, std::byte* mirror,
                                      std::byte* device, cudaStream_t stream);
+
+// Queues the copy of the plan's restored tokens to `table`, by way of `mirror`.
+absl::Status RestoreTokens(const StepPlan& plan, const CudaWorkspace& workspace, std::byte* mirror,
+                           TokenTable table, cudaStream_t stream);
 
 }  // namespace lockstep::cuda

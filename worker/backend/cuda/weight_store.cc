@@ -33,7 +33,7 @@ absl::StatusOr<WeightStore> WeightStore::Create(const JobPlan& job, int rank, cu
   WeightStore store;
   store.stream_ = stream;
   store.dtype_ = job.weight_dtype;
-  store.free_end_ = bytes;
+  store.free_end_ = store.num_bytes_ = bytes;
   ASSIGN_OR_RETURN(store.memory_, AllocateOnDevice(bytes, "weights"));
   RETURN_IF_ERROR(ToStatus(cudaMemsetAsync(store.memory_.get(), 0, bytes, stream), "clear memory"));
 

@@ -26,6 +26,9 @@ class WeightStore {
   absl::Status LoadRows(const MatrixSource& source, const PackedMatrix& matrix, int first_row);
   const float* LoadVector(std::span<const float> values);
 
+  // What has been handed out. Once loading is finished, that is the whole allocation.
+  int64_t used_bytes() const { return num_bytes_ - (free_end_ - free_begin_); }
+
   // Waits for the copies, and frees what only loading needs.
   absl::Status FinishLoading();
 
@@ -35,6 +38,7 @@ class WeightStore {
   cudaStream_t stream_;
   DType dtype_;
   DeviceMemory memory_;
+  int64_t num_bytes_;
   // Matrices are taken from the front, where they keep cuBLASLt's alignment; vectors from the back.
   int64_t free_begin_ = 0;
   int64_t free_end_;
