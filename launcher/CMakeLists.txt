@@ -1,8 +1,11 @@
 add_subdirectory(client)
 
-add_executable(lockstep download.cc main.cc mpirun.cc run.cc serve.cc supervisor.cc)
+add_executable(lockstep
+  download.cc host_gpus.cc main.cc mpirun.cc placement.cc plan.cc run.cc serve.cc supervisor.cc)
 target_link_libraries(lockstep
-  PRIVATE CLI11::CLI11 lockstep::client lockstep::cluster lockstep::job_options)
+  PRIVATE CLI11::CLI11 lockstep::client lockstep::cluster lockstep::job_options lockstep::model
+          ${CMAKE_DL_LIBS})
+set_target_properties(lockstep PROPERTIES BUILD_RPATH $ORIGIN/../lib)  # For the CUDA module.
 # CLI11 runs once, and takes long to optimize.
 set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)
 add_dependencies(lockstep lockstep-worker)

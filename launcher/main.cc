@@ -13,11 +13,23 @@
 namespace lockstep {
 namespace {
 
+void AddPlanFlags(CLI::App& command, PlanOptions& options) {
+  command
+      .add_option("--gpu", options.gpu_names,
+                  "Plan for any number of this card, such as A100-40GB, or for a list of cards "
+                  "(default: this machine)")
+      ->type_name("NAME[,NAME...]");
+  command.add_option("--gpu-memory", options.gpu_sizes, "The same by size, such as 24GiB")
+      ->type_name("SIZE[,SIZE...]");
+  command.add_flag("--json", options.json, "Print one JSON object");
+}
+
 int Main(int argc, char** argv) {
   CLI::App app("A tensor-parallel server for large language models.", "lockstep");
   app.require_subcommand(0, 1);
   JobOptions job;
   GenerateOptions request;
+  PlanOptions plan_options;
   Command chosen;
   const auto add = [&](const char* name, const char* help, const auto& action) -> CLI::App& {
     CLI::App* command = app.add_subcommand(name, help);
@@ -34,6 +46,11 @@ int Main(int argc, char** argv) {
                         [&](const auto& flags) { return Serve({job, flags}); });
   AddEngineFlags(serve, job);
   AddServerFlags(serve, job.server);
+
+  CLI::App& plan = add("plan", "Show where each rank's memory would go, from config.json alone",
+                       [&](const auto& /*flags*/) { return Plan(job, plan_options); });
+  AddEngineFlags(plan, job);
+  AddPlanFlags(plan, plan_options);
 
   AddModelFlags(add("download", "Fetch a model into the cache, and print its folder",
                     [&](const auto& /*flags*/) { return Download(job.source); }),

@@ -1,6 +1,9 @@
 // The subcommands that start a job or prepare for one. Those that talk to a server are in client/.
 #pragma once
 
+#include <optional>
+#include <string>
+
 #include <absl/status/status.h>
 
 #include "launcher/client/commands.h"
@@ -9,8 +12,16 @@
 
 namespace lockstep {
 
+struct PlanOptions {
+  // Between commas, one for each rank; or just one, for any number of ranks.
+  std::optional<std::string> gpu_names;
+  std::optional<std::string> gpu_sizes;
+  bool json = false;
+};
+
 absl::Status Serve(const Launch& launch);
 absl::Status Run(Launch launch, const GenerateOptions& request);
+absl::Status Plan(JobOptions job, const PlanOptions& options);
 absl::Status Download(const ModelSource& source);
 
 }  // namespace lockstep

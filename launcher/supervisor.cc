@@ -14,6 +14,7 @@
 #include <absl/time/time.h>
 
 #include "launcher/mpirun.h"
+#include "launcher/placement.h"
 #include "worker/base/status.h"
 #include "worker/cluster/launcher_channel.h"
 #include "worker/fetch_model.h"
@@ -113,7 +114,7 @@ class Supervisor {
 
 absl::Status SuperviseJob(const Launch& launch, std::function<void(std::string)> on_ready) {
   const JobOptions& options = launch.options;
-  const int num_ranks = options.num_ranks.value_or(1);
+  ASSIGN_OR_RETURN(const int num_ranks, CheckLaunch(options));
   ASSIGN_OR_RETURN(const std::filesystem::path folder, FetchModel(options, num_ranks));
 
   // The workers get the folder, so they need no network; the name comes first, so a flag overrides

@@ -15,8 +15,8 @@ struct Launch {
   std::vector<std::string> worker_flags;
 };
 
-// Fetches the model, starts the ranks, calls `on_ready` with their gRPC address, and returns when
-// all of them are gone. SIGTERM drains the job; SIGINT and StopJob stop it.
+// Checks the plan, fetches the model, starts the ranks, calls `on_ready` with their gRPC address,
+// and returns when all of them are gone. SIGTERM drains the job; SIGINT and StopJob stop it.
 absl::Status SuperviseJob(const Launch& launch, std::function<void(std::string)> on_ready);
 
 // For any thread, once the job is ready.

@@ -10,6 +10,7 @@
 namespace lockstep {
 
 absl::StatusOr<std::filesystem::path> FetchModel(const JobOptions& options, int num_ranks) {
+  RETURN_IF_ERROR(CheckOptions(options.engine));
   ASSIGN_OR_RETURN(auto folder, LocateModel(options.source, ModelFiles::kConfig));
   ASSIGN_OR_RETURN(const ModelConfig config, ReadModelConfig(folder));
   RETURN_IF_ERROR(CheckJob(config, options.engine, num_ranks));

@@ -163,7 +163,8 @@ void AddEngineFlags(CLI::App& command, JobOptions& options) {
       return command.add_option(name, value, help)->type_name("N")->transform(Size(1, most, "8"));
     };
     add_count("--tensor-parallel-size,--num-shard", options.num_ranks, kMaxRanks,
-              "Ranks to split the model over; also -np and -tp (default: 1)");
+              "Ranks to split the model over; also -np and -tp (default: the fewest GPUs that "
+              "fit, or one CPU rank)");
     AddChoice<Device>(command, "--device", engine.device,
                       {{"auto", Device::kAuto}, {"cpu", Device::kCpu}, {"cuda", Device::kCuda}},
                       "Where the ranks compute");

@@ -55,6 +55,7 @@ absl::StatusOr<BenchReport> Measure(Client& client, int vocab_size, const BenchO
     StreamTiming& stream = streams[index];
     if (!piece.token_ids().empty()) stream.pieces.push_back(NowSeconds());
     stream.prompt_tokens = piece.usage().prompt_tokens();
+    stream.cached_tokens = piece.usage().prompt_tokens_details().cached_tokens();
     stream.completion_tokens = piece.usage().completion_tokens();
     return absl::OkStatus();
   };
@@ -74,6 +75,7 @@ BenchReport Summarize(std::span<const StreamTiming> streams, int concurrency) {
   std::vector<double> first_token_ms, prefill_rates, decode_rates, gaps_ms;
   for (const StreamTiming& stream : streams) {
     report.prompt_tokens += stream.prompt_tokens;
+    report.cached_tokens += stream.cached_tokens;
     report.completion_tokens += stream.completion_tokens;
     report.seconds = std::max(report.seconds, stream.pieces.back() - streams.front().sent);
 

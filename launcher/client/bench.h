@@ -25,6 +25,7 @@ struct StreamTiming {
   std::vector<double> pieces;
   int prompt_tokens = 0;
   int completion_tokens = 0;
+  int cached_tokens = 0;
 };
 
 struct Spread {
@@ -36,6 +37,7 @@ struct BenchReport {
   int requests = 0;
   int concurrency = 0;
   int64_t prompt_tokens = 0;
+  int64_t cached_tokens = 0;  // Of those. Prompts are random, so any at all is a coincidence.
   int64_t completion_tokens = 0;
   double seconds = 0;  // From the first request to the last token.
 

@@ -3,18 +3,58 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <vector>
 
 #include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
 #include <nlohmann/json.hpp>
 
 #include "worker/base/file.h"
-#include "worker/base/json.h"
 #include "worker/base/status.h"
+#include "worker/plan/ledger_table.h"
 
 namespace lockstep {
 namespace {
 
-std::string Mebibytes(int64_t bytes) { return absl::StrFormat("%.1f MiB", bytes / 1048576.0); }
+Ledger PlannedOf(const v1::RankStatus& rank) {
+  const v1::Ledger& planned = rank.planned();
+  return {.budget_bytes = planned.budget_bytes(),
+          .weights_bytes = planned.weights_bytes(),
+          .workspace_bytes = planned.workspace_bytes(),
+          .overhead_bytes = planned.overhead_bytes(),
+          .kv_floor_bytes = planned.kv_floor_bytes(),
+          .kv_ceiling_bytes = planned.kv_ceiling_bytes(),
+          .swap_bytes = planned.swap_bytes()};
+}
+
+MeasuredMemory MeasuredOf(const v1::RankStatus& rank) {
+  MeasuredMemory memory = {.weights_bytes = rank.weights_bytes(),
+                           .workspace_bytes = rank.workspace_bytes(),
+                           .kv_committed_bytes = rank.kv_committed_bytes()};
+  if (rank.has_overhead_bytes()) memory.overhead_bytes = rank.overhead_bytes();
+  return memory;
+}
+
+KvCapacity CapacityOf(const v1::GetStatusResponse& status) {
+  const v1::KvCapacity& capacity = status.kv_capacity();
+  return {capacity.num_blocks(), capacity.num_tokens(), capacity.num_full_requests()};
+}
+
+// The keys of a rank in a plan, with what has been measured in place of what was planned.
+Json ToJson(const v1::RankStatus& rank) {
+  const Json planned = LedgerJson(PlannedOf(rank));
+  Json json = {
+      {"rank", rank.rank()}, {"host", rank.host()}, {"pid", rank.pid()}, {"device", rank.device()}};
+  json.update(planned);
+  json["weights_bytes"] = rank.weights_bytes();
+  json["workspace_bytes"] = rank.workspace_bytes();
+  if (rank.has_overhead_bytes()) json["overhead_bytes"] = rank.overhead_bytes();
+  json["kv_ceiling_bytes"] = rank.kv_ceiling_bytes();
+  json["kv_committed_bytes"] = rank.kv_committed_bytes();
+  json["overhead_is_measured"] = rank.has_overhead_bytes();
+  json["planned"] = planned;
+  return json;
+}
 
 Json ToJson(const std::optional<Spread>& spread) {
   if (!spread) return nullptr;
@@ -44,28 +84,51 @@ std::string AnswerJson(const v1::GenerateResponse& answer) {
          '\n';
 }
 
+Json LedgerJson(const Ledger& ledger) {
+  return {{"budget_bytes", ledger.budget_bytes},
+          {"weights_bytes", ledger.weights_bytes},
+          {"workspace_bytes", ledger.workspace_bytes},
+          {"overhead_bytes", ledger.overhead_bytes},
+          {"kv_floor_bytes", ledger.kv_floor_bytes},
+          {"kv_ceiling_bytes", ledger.kv_ceiling_bytes},
+          {"swap_bytes", ledger.swap_bytes}};
+}
+
+Json CapacityJson(const KvCapacity& capacity) {
+  return {{"num_blocks", capacity.num_blocks},
+          {"num_tokens", capacity.num_tokens},
+          {"num_full_requests", capacity.num_full_requests}};
+}
+
+Json CapsJson(const RequestCaps& caps) {
+  return {{"queued_bytes", caps.queued_bytes}, {"unsent_bytes", caps.unsent_bytes}};
+}
+
 std::string StatusJson(const v1::GetStatusResponse& status) {
   Json ranks = Json::array();
-  for (const v1::RankStatus& rank : status.ranks()) {
-    ranks.push_back({{"rank", rank.rank()},
-                     {"host", rank.host()},
-                     {"pid", rank.pid()},
-                     {"device", rank.device()},
-                     {"weights_bytes", rank.weights_bytes()},
-                     {"workspace_bytes", rank.workspace_bytes()},
-                     {"kv_ceiling_bytes", rank.kv_ceiling_bytes()}});
-  }
-  return ToJsonLine({{"model", status.model()},
-                     {"max_model_len", status.max_model_len()},
-                     {"vocab_size", status.vocab_size()},
-                     {"supports_chat", status.supports_chat()},
-                     {"num_requests_running", status.num_requests_running()},
-                     {"num_requests_waiting", status.num_requests_waiting()},
-                     {"num_kv_pages", status.num_kv_pages()},
-                     {"num_kv_pages_used", status.num_kv_pages_used()},
-                     {"num_steps", status.num_steps()},
-                     {"num_preemptions", status.num_preemptions()},
-                     {"ranks", ranks}}) +
+  for (const v1::RankStatus& rank : status.ranks()) ranks.push_back(ToJson(rank));
+  return ToJsonLine(
+             {{"model", status.model()},
+              {"fits", true},
+              {"max_model_len", status.max_model_len()},
+              {"vocab_size", status.vocab_size()},
+              {"supports_chat", status.supports_chat()},
+              {"num_requests_running", status.num_requests_running()},
+              {"num_requests_waiting", status.num_requests_waiting()},
+              {"num_kv_pages", status.num_kv_pages()},
+              {"num_kv_pages_committed", status.num_kv_pages_committed()},
+              {"num_kv_pages_used", status.num_kv_pages_used()},
+              {"num_kv_pages_cached", status.num_kv_pages_cached()},
+              {"num_swap_pages_used", status.num_swap_pages_used()},
+              {"num_steps", status.num_steps()},
+              {"num_preemptions", status.num_preemptions()},
+              {"num_swaps", status.num_swaps()},
+              {"num_prompt_tokens", status.num_prompt_tokens()},
+              {"num_cached_tokens", status.num_cached_tokens()},
+              {"num_generated_tokens", status.num_generated_tokens()},
+              {"kv_capacity", CapacityJson(CapacityOf(status))},
+              {"caps", CapsJson({status.caps().queued_bytes(), status.caps().unsent_bytes()})},
+              {"ranks", ranks}}) +
          '\n';
 }
 
@@ -74,27 +137,30 @@ std::string StatusTable(const v1::GetStatusResponse& status) {
       "model     %s\n"
       "context   %d tokens\n"
       "requests  %d running, %d waiting\n"
-      "KV cache  %d of %d pages in use\n"
-      "so far    %d steps, %d preemptions\n\n",
+      "KV cache  %d of %d pages in use, %d cached, %d committed; %d in swap space\n"
+      "so far    %d steps, %d preemptions (%d to swap space)\n"
+      "tokens    %d of prompts (%d cached), %d generated\n\n",
       status.model(), status.max_model_len(), status.num_requests_running(),
       status.num_requests_waiting(), status.num_kv_pages_used(), status.num_kv_pages(),
-      status.num_steps(), status.num_preemptions());
+      status.num_kv_pages_cached(), status.num_kv_pages_committed(), status.num_swap_pages_used(),
+      status.num_steps(), status.num_preemptions(), status.num_swaps(), status.num_prompt_tokens(),
+      status.num_cached_tokens(), status.num_generated_tokens());
 
+  std::vector<Ledger> planned;
+  std::vector<MeasuredMemory> measured;
   int host_width = 4;
-  int device_width = 6;
   for (const v1::RankStatus& rank : status.ranks()) {
+    planned.push_back(PlannedOf(rank));
+    measured.push_back(MeasuredOf(rank));
     host_width = std::max<int>(host_width, rank.host().size());
-    device_width = std::max<int>(device_width, rank.device().size());
   }
-  const auto add_row = [&](const std::vector<std::string>& cells) {
-    absl::StrAppendFormat(&table, "%4s  %-*s  %7s  %-*s  %12s  %12s  %12s\n", cells[0], host_width,
-                          cells[1], cells[2], device_width, cells[3], cells[4], cells[5], cells[6]);
-  };
-  add_row({"rank", "host", "pid", "device", "weights", "workspace", "KV ceiling"});
+  absl::StrAppend(&table, absl::StrJoin(LedgerTable(planned, measured), "\n"), "\n",
+                  CapacityLine(CapacityOf(status), status.max_model_len()), "\n\n");
+
+  absl::StrAppendFormat(&table, "rank  %-*s  %7s  device\n", host_width, "host", "pid");
   for (const v1::RankStatus& rank : status.ranks()) {
-    add_row({absl::StrCat(rank.rank()), rank.host(), absl::StrCat(rank.pid()), rank.device(),
-             Mebibytes(rank.weights_bytes()), Mebibytes(rank.workspace_bytes()),
-             Mebibytes(rank.kv_ceiling_bytes())});
+    absl::StrAppendFormat(&table, "%4d  %-*s  %7d  %s\n", rank.rank(), host_width, rank.host(),
+                          rank.pid(), rank.device());
   }
   return table;
 }
@@ -103,6 +169,7 @@ std::string BenchJson(const BenchReport& report) {
   return ToJsonLine({{"requests", report.requests},
                      {"concurrency", report.concurrency},
                      {"prompt_tokens", report.prompt_tokens},
+                     {"cached_tokens", report.cached_tokens},
                      {"completion_tokens", report.completion_tokens},
                      {"seconds", report.seconds},
                      {"output_tokens_per_second", report.output_tokens_per_second()},
@@ -116,12 +183,12 @@ std::string BenchJson(const BenchReport& report) {
 
 std::string BenchTable(const BenchReport& report) {
   std::string table = absl::StrFormat(
-      "%d requests, %d at a time: %d prompt tokens and %d output tokens in %.2f s\n"
+      "%d requests, %d at a time: %d prompt tokens (%d cached) and %d output tokens in %.2f s\n"
       "throughput: %.1f output tokens/s, %.1f tokens/s with the prompts\n\n"
       "%-26s %10s %12s\n",
-      report.requests, report.concurrency, report.prompt_tokens, report.completion_tokens,
-      report.seconds, report.output_tokens_per_second(), report.total_tokens_per_second(),
-      "per stream", "median", "slowest 1%");
+      report.requests, report.concurrency, report.prompt_tokens, report.cached_tokens,
+      report.completion_tokens, report.seconds, report.output_tokens_per_second(),
+      report.total_tokens_per_second(), "per stream", "median", "slowest 1%");
   const auto add_row = [&](const char* name, const std::optional<Spread>& spread) {
     if (!spread) return;
     absl::StrAppendFormat(&table, "%-26s %10.1f %12.1f\n", name, spread->median, spread->p99);

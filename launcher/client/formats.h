@@ -8,6 +8,10 @@
 
 #include "launcher/client/bench.h"
 #include "lockstep/v1/generate.pb.h"
+#include "worker/base/json.h"
+#include "worker/plan/kv_pool.h"
+#include "worker/plan/ledger.h"
+#include "worker/plan/overhead.h"
 
 namespace lockstep {
 
@@ -15,6 +19,11 @@ namespace lockstep {
 absl::StatusOr<std::string> ReadGrpcEndpoint(const std::string& path);
 
 std::string AnswerJson(const v1::GenerateResponse& answer);
+
+// What `plan --json` and `status --json` have in common.
+Json LedgerJson(const Ledger& ledger);
+Json CapacityJson(const KvCapacity& capacity);
+Json CapsJson(const RequestCaps& caps);
 
 std::string StatusJson(const v1::GetStatusResponse& status);
 std::string StatusTable(const v1::GetStatusResponse& status);

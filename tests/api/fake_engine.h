@@ -35,9 +35,16 @@ class FakeEngine final : public Engine {
     return {.num_running = 1,
             .num_waiting = 2,
             .num_kv_pages = 30,
+            .num_kv_pages_committed = 20,
             .num_kv_pages_used = 4,
+            .num_kv_pages_cached = 7,
+            .num_swap_pages_used = 8,
             .num_steps = 5,
-            .num_preemptions = 6};
+            .num_preemptions = 6,
+            .num_swaps = 3,
+            .num_prompt_tokens = 90,
+            .num_cached_tokens = 64,
+            .num_generated_tokens = 12};
   }
   KvCapacity kv_capacity() const override { return {30, 960, 1.5}; }
   RequestCaps caps() const override { return {256 << 20, 256 << 20}; }
@@ -82,7 +89,7 @@ class FakeEngine final : public Engine {
 
   const RequestLimits limits_;
   const std::vector<RankInfo> ranks_ = {
-      {0, "a", 10, "cpu", {0, 100, 200, 0, 0, 300}},
+      {0, "a", 10, "cpu", {900, 110, 210, 80, 40, 300, 20}},
       {1, "b", 11, "GPU-7", {0, 101, 201, 0, 0, int64_t{5} << 32}}};
   absl::Mutex mutex_;
   std::deque<Entry> entries_;

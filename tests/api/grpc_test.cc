@@ -315,11 +315,18 @@ TEST_F(ServerTest, StatusReportsTheEngine) {
   EXPECT_EQ(client_->GetStatus().value().ShortDebugString(), FromText<v1::GetStatusResponse>(R"(
       model: 'toy' max_model_len: 64 vocab_size: 260 supports_chat: true
       ranks { host: 'a' pid: 10 device: 'cpu' weights_bytes: 100 workspace_bytes: 200
-              kv_ceiling_bytes: 300 }
+              kv_committed_bytes: 50 kv_ceiling_bytes: 300 overhead_bytes: 70
+              planned { budget_bytes: 900 weights_bytes: 110 workspace_bytes: 210 overhead_bytes: 80
+                        kv_floor_bytes: 40 kv_ceiling_bytes: 300 swap_bytes: 20 } }
       ranks { rank: 1 host: 'b' pid: 11 device: 'GPU-7' weights_bytes: 101 workspace_bytes: 201
-              kv_ceiling_bytes: 21474836480 }
+              kv_committed_bytes: 51 kv_ceiling_bytes: 21474836480
+              planned { weights_bytes: 101 workspace_bytes: 201 kv_ceiling_bytes: 21474836480 } }
       num_requests_running: 1 num_requests_waiting: 2 num_kv_pages: 30 num_kv_pages_used: 4
-      num_steps: 5 num_preemptions: 6)")
+      num_kv_pages_committed: 20 num_kv_pages_cached: 7 num_swap_pages_used: 8
+      num_steps: 5 num_preemptions: 6 num_swaps: 3
+      num_prompt_tokens: 90 num_cached_tokens: 64 num_generated_tokens: 12
+      kv_capacity { num_blocks: 30 num_tokens: 960 num_full_requests: 1.5 }
+      caps { queued_bytes: 268435456 unsent_bytes: 268435456 })")
                                                                  .ShortDebugString());
 }
 

@@ -93,7 +93,10 @@ RankResources ShareHost(World& world) {
   const HostLimits limits = ReadHostLimits();
   const int64_t num_threads =
       std::min(CountCores(own_cpus) / ranks_on_cores, limits.num_cpus / ranks_on_host);
-  return {limits.memory_bytes / ranks_on_host, std::max(static_cast<int>(num_threads), 1)};
+  const int64_t share_bytes = limits.memory_bytes / ranks_on_host;
+  return {.memory_bytes = share_bytes,
+          .num_threads = std::max(static_cast<int>(num_threads), 1),
+          .host_bytes = share_bytes};
 }
 
 }  // namespace lockstep

@@ -1,151 +1,41 @@
 #include "worker/plan/job_plan.h"
 
 #include <algorithm>
-#include <limits>
-#include <ranges>
+#include <utility>
 
 #include "worker/base/sizes.h"
 #include "worker/base/status.h"
-#include "worker/plan/cpu_workspace.h"
-#include "worker/plan/cuda_workspace.h"
+#include "worker/plan/bisect.h"
+#include "worker/plan/draft.h"
+#include "worker/plan/machine.h"
+#include "worker/plan/suggestions.h"
 
 namespace lockstep {
 namespace {
 
-constexpr int kDefaultFloorTokens = 8192;
-
-// A GPU multiplies weights and activations of one type, and never in fp16, which Gemma overflows.
-DType WeightDType(const ModelConfig& config, const EngineOptions& options) {
-  if (options.precision == Precision::kBFloat16) return DType::kBFloat16;
-  if (options.device != Device::kCuda) return config.dtype;
-  return options.precision == Precision::kFloat32 ? DType::kFloat32 : DType::kBFloat16;
+// What would run in `num_pages`, the most that `job` turns out to have room for.
+std::string WayToFit(const JobPlan& job, int num_pages) {
+  const int max_model_len = job.limits.max_model_len;
+  const int longest =
+      LastWhere(0, max_model_len, [&](int length) { return job.kv.PagesFor(length) <= num_pages; });
+  if (longest == 0) return "use more GPUs with -np, or raise the budget";
+  std::string way = "use";
+  if (longest < max_model_len) absl::StrAppend(&way, " --max-model-len ", longest);
+  if (job.pool.floor_pages == job.pool.ceiling_pages) {
+    absl::StrAppend(&way, " --kv-cache-memory-bytes ", num_pages * job.WidestPageBytes());
+  }
+  return way;
 }
-
-int64_t WeightsBytes(const ModelConfig& config, const Shard& shard, DType dtype) {
-  const auto vector_bytes = [](int size) { return Padded(size) * int64_t{sizeof(float)}; };
-  int64_t total = 0;
-  for (const TensorSpec& tensor : config.tensors) {
-    const int rows = shard.Slice(config, tensor.rows).size();
-    const int columns = shard.Slice(config, tensor.columns).size();
-    int64_t bytes =
-        tensor.rows == Axis::kOne ? vector_bytes(columns) : PackedBytes(dtype, rows, columns);
-    if (shard.HoldsBias(tensor)) bytes += vector_bytes(rows);
-    total += bytes * (tensor.in_each_layer() ? config.num_layers() : 1);
-  }
-  return total;
-}
-
-class Planner {
- public:
-  Planner(const ModelConfig& config, const EngineOptions& options,
-          std::span<const RankResources> resources)
-      : config_(config),
-        options_(options),
-        resources_(resources),
-        shards_(*CutModel(config, std::ssize(resources))) {}
-
-  absl::StatusOr<JobPlan> Plan(int max_model_len) const {
-    const int max_num_tokens = options_.max_num_batched_tokens;
-    const StepLimits limits = {max_model_len, std::min(options_.max_num_seqs, max_num_tokens),
-                               max_num_tokens};
-    const Precision precision = options_.precision;
-    JobPlan plan = {
-        .config = config_,
-        .device = options_.device == Device::kCuda ? Device::kCuda : Device::kCpu,
-        .precision = precision,
-        .weight_dtype = WeightDType(config_, options_),
-        .kv_format = {precision == Precision::kFloat32 ? DType::kFloat32 : DType::kBFloat16,
-                      config_.head_dim},
-        .limits = limits,
-        .kv = KvLayout(config_.layers, config_.window, limits)};
-
-    for (int rank = 0; rank < std::ssize(shards_); ++rank) {
-      const Shard& shard = shards_[rank];
-      plan.ranks.push_back(
-          {.shard = shard,
-           .num_threads = resources_[rank].num_threads,
-           .page_bytes = plan.kv_format.bytes() * shard.kv_heads.size() * plan.kv.layers_per_page(),
-           .ledger = {.weights_bytes = WeightsBytes(config_, shard, plan.weight_dtype)}});
-    }
-
-    int64_t num_pages = int64_t{plan.kv.PagesFor(max_model_len)} * limits.max_num_seqs;
-    for (int rank = 0; rank < std::ssize(shards_); ++rank) {
-      plan.ranks[rank].ledger.workspace_bytes = plan.device == Device::kCuda
-                                                    ? CudaWorkspace(plan, rank).total_bytes
-                                                    : CpuWorkspace(plan, rank).total_bytes();
-      plan.ranks[rank].ledger.overhead_bytes = OverheadBytes(plan, rank);
-      plan.ranks[rank].ledger.budget_bytes = options_.memory_limit_bytes.value_or(
-          static_cast<int64_t>(options_.gpu_memory_utilization.value_or(kDefaultUtilization) *
-                               static_cast<double>(resources_[rank].memory_bytes)));
-      ASSIGN_OR_RETURN(const int64_t kv_bytes, KvBytes(plan, rank));
-      num_pages = std::min(num_pages, kv_bytes / plan.ranks[rank].page_bytes);
-    }
-    KvPool& pool = plan.pool;
-    pool.ceiling_pages =
-        static_cast<int>(std::min<int64_t>(num_pages, std::numeric_limits<int>::max()));
-    const bool fixed =
-        options_.kv_cache_memory_bytes || options_.kv_cache_policy == KvPolicy::kFixed;
-    pool.floor_pages = fixed ? pool.ceiling_pages
-                             : plan.kv.PagesFor(options_.max_model_len.value_or(
-                                   std::min(max_model_len, kDefaultFloorTokens)));
-    const int64_t page_bytes = std::ranges::max(plan.ranks, {}, &RankPlan::page_bytes).page_bytes;
-    const int64_t rung_bytes = int64_t{plan.device == Device::kCuda ? 64 : 8} << 20;
-    pool.rung_pages =
-        std::max(std::min(static_cast<int>(rung_bytes / page_bytes), pool.ceiling_pages / 16), 1);
-    pool.swap_pages = static_cast<int>(options_.swap_space_bytes / page_bytes);
-    for (int rank = 0; rank < std::ssize(shards_); ++rank) {
-      Ledger& ledger = plan.ranks[rank].ledger;
-      ledger.kv_floor_bytes = plan.KvBytes(rank, pool.floor_pages);
-      ledger.kv_ceiling_bytes = plan.KvBytes(rank, pool.ceiling_pages);
-      ledger.swap_bytes = pool.swap_pages * plan.ranks[rank].page_bytes;
-    }
-    plan.caps = CapsFor(plan);
-    return plan;
-  }
-
- private:
-  // What `rank` may spend on KV, which must hold one sequence.
-  absl::StatusOr<int64_t> KvBytes(const JobPlan& job, int rank) const {
-    const RankPlan& plan = job.ranks[rank];
-    const int max_model_len = job.limits.max_model_len;
-    const int64_t sequence_bytes = job.kv.PagesFor(max_model_len) * plan.page_bytes;
-    const std::optional<int64_t> chosen = options_.kv_cache_memory_bytes;
-    if (chosen && *chosen < sequence_bytes) {
-      return absl::OutOfRangeError(absl::StrCat(
-          "a sequence of ", max_model_len, " tokens needs ", FormatBytes(sequence_bytes),
-          " of KV on rank ", rank, ", but --kv-cache-memory-bytes is ", FormatBytes(*chosen),
-          "; raise it, or lower --max-model-len"));
-    }
-    const RankResources& has = resources_[rank];
-    const int64_t free = has.memory_bytes - has.unavailable_bytes;
-    const int64_t budget = std::min(free, plan.ledger.budget_bytes);
-    const int64_t working_bytes = plan.ledger.workspace_bytes + plan.ledger.overhead_bytes;
-    const int64_t left = budget - plan.ledger.weights_bytes - working_bytes;
-    const int64_t needed = chosen.value_or(sequence_bytes);
-    if (needed <= left) return chosen.value_or(left);
-
-    const bool crowded = budget == free;
-    return absl::OutOfRangeError(absl::StrCat(
-        "the model does not fit: rank ", rank, " has ", FormatBytes(budget),
-        crowded ? " free" : " to use", " of ", FormatBytes(has.memory_bytes), ", and needs ",
-        FormatBytes(plan.ledger.weights_bytes), " for weights, ", FormatBytes(working_bytes),
-        " to work in and ", FormatBytes(needed), " for KV; ",
-        crowded ? "stop what else uses the GPU, " : "",
-        job.device == Device::kCuda ? "use more GPUs with -np" : "use more memory", ", or lower ",
-        chosen ? "--kv-cache-memory-bytes" : "--max-model-len", " or --max-num-batched-tokens"));
-  }
-
-  const ModelConfig& config_;
-  const EngineOptions& options_;
-  std::span<const RankResources> resources_;
-  std::vector<Shard> shards_;
-};
 
 }  // namespace
 
 int64_t JobPlan::KvBytes(int rank, int num_pages) const {
   return RoundUp(num_pages * ranks[rank].page_bytes,
                  int64_t{device == Device::kCuda ? 2 << 20 : 1});
+}
+
+int64_t JobPlan::WidestPageBytes() const {
+  return std::ranges::max(ranks, {}, &RankPlan::page_bytes).page_bytes;
 }
 
 KvCapacity JobPlan::kv_capacity() const {
@@ -162,30 +52,78 @@ int JobPlan::LogitsWidth() const {
   return RoundUp(width, 64);
 }
 
+absl::Status CheckOptions(const EngineOptions& options) {
+  if (options.memory_limit_bytes && options.gpu_memory_utilization) {
+    return InvalidArgument(
+        "--memory-limit and --gpu-memory-utilization both set the budget; give only one");
+  }
+  if (!options.kv_cache_memory_bytes) return absl::OkStatus();
+  if (options.kv_cache_policy == KvPolicy::kElastic) {
+    return InvalidArgument(
+        "--kv-cache-memory-bytes fixes the size of the cache, and --kv-cache-policy elastic lets "
+        "it "
+        "vary; give only one");
+  }
+  if (options.memory_limit_bytes && options.kv_cache_memory_bytes > options.memory_limit_bytes) {
+    return InvalidArgument("--kv-cache-memory-bytes (", FormatBytes(*options.kv_cache_memory_bytes),
+                           ") is more than --memory-limit (",
+                           FormatBytes(*options.memory_limit_bytes),
+                           "), which includes it; lower the one or raise the other");
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckJob(const ModelConfig& config, const EngineOptions& options, int num_ranks) {
+  RETURN_IF_ERROR(CheckOptions(options));
   if (config.head_dim > kMaxHeadDim) {
     return absl::UnimplementedError(absl::StrCat("the model's head_dim is ", config.head_dim,
                                                  "; the largest supported is ", kMaxHeadDim));
   }
-  if (options.max_model_len > config.max_positions) {
-    return InvalidArgument("--max-model-len ", *options.max_model_len,
-                           " is longer than the model's context; use ", config.max_positions,
-                           " or less");
+  if (const int longest = LongestContext(config); options.max_model_len > longest) {
+    return InvalidArgument(
+        "--max-model-len ", *options.max_model_len, " is longer than ",
+        longest == config.max_positions ? "the model's context" : "a page table can hold", "; use ",
+        longest, " or less");
   }
   return CutModel(config, num_ranks).status();
 }
 
 absl::StatusOr<JobPlan> PlanJob(const ModelConfig& config, const EngineOptions& options,
                                 std::span<const RankResources> resources) {
-  RETURN_IF_ERROR(CheckJob(config, options, std::ssize(resources)));
-  const Planner planner(config, options, resources);
-  if (options.max_model_len) return planner.Plan(*options.max_model_len);
+  ASSIGN_OR_RETURN(Draft draft, DraftJob(config, options, resources));
+  if (draft.fits()) return std::move(draft.job);
+  return Refusal(draft, Suggest(draft, options, MachineOf(draft.job.device, resources)));
+}
 
-  const int shortest = std::min(kBlockTokens, config.max_positions);
-  const auto lengths = std::views::iota(shortest, config.max_positions + 1);
-  const auto too_long =
-      std::ranges::partition_point(lengths, [&](int length) { return planner.Plan(length).ok(); });
-  return planner.Plan(too_long == lengths.begin() ? shortest : too_long[-1]);
+absl::Status LowerCeiling(JobPlan& job, std::span<const MeasuredMemory> measured) {
+  if (job.device != Device::kCuda) return absl::OkStatus();
+  JobPlan lowered = job;
+  int& ceiling = lowered.pool.ceiling_pages;
+  for (int rank = 0; rank < std::ssize(job.ranks); ++rank) {
+    Ledger& ledger = lowered.ranks[rank].ledger;
+    ledger.overhead_bytes =
+        std::max(ledger.overhead_bytes, measured[rank].overhead_bytes.value_or(0));
+    const int most = LastWhere(0, ceiling, [&](int num_pages) {
+      return ledger.fixed_bytes() + job.KvBytes(rank, num_pages) <= ledger.budget_bytes;
+    });
+    if (most < std::exchange(ceiling, most)) lowered.limiting_rank = rank;
+  }
+
+  const int least = std::max(job.pool.floor_pages, job.kv.PagesFor(job.limits.max_model_len));
+  if (ceiling < least) {
+    const int rank = *lowered.limiting_rank;
+    const Ledger& ledger = lowered.ranks[rank].ledger;
+    const int64_t missing = ledger.fixed_bytes() + job.KvBytes(rank, least) - ledger.budget_bytes;
+    return absl::OutOfRangeError(absl::StrCat(
+        "the model does not fit, by ", FormatBytes(missing), ": CUDA and its libraries took ",
+        FormatBytes(ledger.overhead_bytes), " on rank ", rank, ", where the plan allowed ",
+        FormatBytes(job.ranks[rank].ledger.overhead_bytes), "; ", WayToFit(job, ceiling)));
+  }
+  for (int rank = 0; rank < std::ssize(job.ranks); ++rank) {
+    lowered.ranks[rank].ledger.kv_ceiling_bytes = job.KvBytes(rank, ceiling);
+  }
+  job = std::move(lowered);
+  return absl::OkStatus();
 }
 
 }  // namespace lockstep

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -21,7 +22,8 @@ namespace lockstep {
 struct RankResources {
   int64_t memory_bytes;
   int num_threads;
-  int64_t unavailable_bytes = 0;  // Of a GPU's memory, what other processes hold.
+  int64_t unavailable_bytes = 0;      // Of a GPU's memory, what other processes hold.
+  std::optional<int64_t> host_bytes;  // Its share of the host, which holds its swap space.
 };
 
 struct RankPlan {
@@ -42,9 +44,11 @@ struct JobPlan {
   KvPool pool;
   RequestCaps caps;
   std::vector<RankPlan> ranks;
+  std::optional<int> limiting_rank;  // Whose budget sets the ceiling, if a budget does.
 
   // What a cache of `num_pages` takes on `rank`. A GPU commits memory in units of 2 MiB.
   int64_t KvBytes(int rank, int num_pages) const;
+  int64_t WidestPageBytes() const;  // Ranks with more KV heads have larger pages.
 
   KvCapacity kv_capacity() const;
 
@@ -52,13 +56,19 @@ struct JobPlan {
   int LogitsWidth() const;
 };
 
-// Plans for GPUs if `options.device` is kCuda, else for CPUs.
-// Without an explicit max_model_len, takes the model's or else the longest that fits. Fails with
-// kOutOfRange if the model does not fit.
+// Refuses flags that contradict each other.
+absl::Status CheckOptions(const EngineOptions& options);
+
+// Refuses those, and what no amount of memory would make possible.
+absl::Status CheckJob(const ModelConfig& config, const EngineOptions& options, int num_ranks);
+
+// The plan of DraftJob. If that does not fit, fails with kOutOfRange, and says what would.
 absl::StatusOr<JobPlan> PlanJob(const ModelConfig& config, const EngineOptions& options,
                                 std::span<const RankResources> resources);
 
-// Refuses what no amount of memory would make possible.
-absl::Status CheckJob(const ModelConfig& config, const EngineOptions& options, int num_ranks);
+// For GPUs that have warmed up: where `measured` overhead is above the plan's bound, takes it into
+// the ledger, and lowers the ceiling until the budget holds again. Fails with kOutOfRange, and
+// changes nothing, if that leaves less than the floor or one full sequence.
+absl::Status LowerCeiling(JobPlan& job, std::span<const MeasuredMemory> measured);
 
 }  // namespace lockstep

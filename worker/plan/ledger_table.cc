@@ -120,6 +120,9 @@ std::vector<std::string> LedgerLines(const JobPlan& job, std::span<const Measure
   for (const RankPlan& rank : job.ranks) planned.push_back(rank.ledger);
   std::vector<std::string> lines = LedgerTable(planned, measured);
   lines.push_back(CapacityLine(job.kv_capacity(), job.limits.max_model_len));
+  if (job.limiting_rank && job.ranks.size() > 1) {
+    absl::StrAppend(&lines.back(), "; limited by the budget of rank ", *job.limiting_rank);
+  }
   return lines;
 }
 

@@ -1,0 +1,69 @@
+#include "launcher/placement.h"
+
+#include <filesystem>
+#include <utility>
+
+#include <glog/logging.h>
+
+#include "worker/base/status.h"
+#include "worker/checkpoint/checkpoint.h"
+#include "worker/cluster/host.h"
+#include "worker/model/weights.h"
+
+namespace lockstep {
+namespace {
+
+// A CPU keeps weights as the tensor files have them, so their headers count if they are at hand.
+absl::StatusOr<ModelConfig> FetchConfig(const JobOptions& options, Device device) {
+  ASSIGN_OR_RETURN(const std::filesystem::path folder,
+                   LocateModel(options.source, ModelFiles::kConfig));
+  ASSIGN_OR_RETURN(ModelConfig config, ReadModelConfig(folder));
+  if (device == Device::kCpu && options.engine.load_format != LoadFormat::kDummy) {
+    const auto checkpoint = OpenCheckpoint(folder, config);
+    if (checkpoint.ok()) config.dtype = StoredDType(config, **checkpoint);
+  }
+  return config;
+}
+
+}  // namespace
+
+Machine HostMachine(std::span<const HostGpu> gpus) {
+  const RankResources whole = ShareHost(*SoloWorld());
+  Machine machine = {.host_bytes = whole.host_bytes, .num_cores = whole.num_threads};
+  for (const HostGpu& gpu : gpus) machine.gpus.push_back({gpu.total_bytes});
+  return machine;
+}
+
+absl::StatusOr<Placement> Place(const JobOptions& options, const Machine& machine) {
+  EngineOptions engine = options.engine;
+  engine.device = machine.device();
+  RETURN_IF_ERROR(CheckOptions(engine));
+  ASSIGN_OR_RETURN(const ModelConfig config, FetchConfig(options, engine.device));
+  const int num_ranks =
+      options.num_ranks ? *options.num_ranks : DefaultNumRanks(config, engine, machine);
+  ASSIGN_OR_RETURN(Draft draft,
+                   DraftJob(config, engine, machine.Divide(num_ranks, engine.threads)));
+  if (machine.GpusLacking(num_ranks) > 0) {
+    return InvalidArgument(num_ranks, " ranks need a GPU each, but only ", machine.gpus.size(),
+                           " can be seen; use -np ", machine.gpus.size(), ", or --device cpu");
+  }
+  std::vector<Suggestion> suggestions;
+  if (!draft.fits()) suggestions = Suggest(draft, engine, machine);
+  return Placement{std::move(draft), std::move(suggestions)};
+}
+
+absl::StatusOr<int> CheckLaunch(const JobOptions& options) {
+  std::vector<HostGpu> gpus;
+  if (options.engine.device != Device::kCpu) gpus = FindHostGpus();
+  // The workers will refuse, and can say why there is no GPU.
+  if (options.engine.device == Device::kCuda && gpus.empty()) return options.num_ranks.value_or(1);
+
+  ASSIGN_OR_RETURN(const Placement placement, Place(options, HostMachine(gpus)));
+  if (!placement.draft.fits()) return Refusal(placement.draft, placement.suggestions);
+  const int num_ranks = static_cast<int>(placement.draft.job.ranks.size());
+  LOG_IF(INFO, !options.num_ranks && num_ranks > 1)
+      << "taking " << num_ranks << " GPUs, the fewest that fit; -np chooses another number";
+  return num_ranks;
+}
+
+}  // namespace lockstep

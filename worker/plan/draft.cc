@@ -1,0 +1,221 @@
+#include "worker/plan/draft.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "worker/base/status.h"
+#include "worker/plan/bisect.h"
+#include "worker/plan/cpu_workspace.h"
+#include "worker/plan/cuda_workspace.h"
+
+namespace lockstep {
+namespace {
+
+using enum Shortfall::Limit;
+
+constexpr int kDefaultExpectedContext = 8192;
+constexpr int64_t kMaxPages = 1 << 30;  // Page ids are ints, and so are sums of two counts.
+
+int CountPages(int64_t num_pages) { return static_cast<int>(std::min(num_pages, kMaxPages)); }
+
+// A GPU multiplies weights and activations of one type, and never in fp16, which Gemma overflows.
+DType WeightDType(const ModelConfig& config, const EngineOptions& options) {
+  if (options.precision == Precision::kBFloat16) return DType::kBFloat16;
+  if (options.device != Device::kCuda) return config.dtype;
+  return options.precision == Precision::kFloat32 ? DType::kFloat32 : DType::kBFloat16;
+}
+
+// Of all layers' copies of `tensor`.
+int64_t TensorBytes(const JobPlan& job, const Shard& shard, const TensorSpec& tensor) {
+  const auto vector_bytes = [](int size) { return Padded(size) * int64_t{sizeof(float)}; };
+  const int rows = shard.Slice(job.config, tensor.rows).size();
+  const int columns = shard.Slice(job.config, tensor.columns).size();
+  int64_t bytes = tensor.rows == Axis::kOne ? vector_bytes(columns)
+                                            : PackedBytes(job.weight_dtype, rows, columns);
+  if (shard.HoldsBias(tensor)) bytes += vector_bytes(rows);
+  return bytes * (tensor.in_each_layer() ? job.config.num_layers() : 1);
+}
+
+class Drafter {
+ public:
+  Drafter(const ModelConfig& config, const EngineOptions& options,
+          std::span<const RankResources> resources)
+      : config_(config),
+        options_(options),
+        resources_(resources),
+        shards_(*CutModel(config, std::ssize(resources))) {}
+
+  // Neighbours have no say in the context or the ceiling, so that a plan is the same on any day.
+  Draft Finish() const {
+    JobPlan job = SmallestJob(options_.max_model_len ? *options_.max_model_len : FitContext());
+    if (!options_.kv_cache_memory_bytes && !Check(job, kBudget)) RaiseCeiling(job);
+    for (const Shortfall::Limit limit : {kHostMemory, kBudget, kKvCacheSize, kFreeMemory}) {
+      if (const auto shortfall = Check(job, limit)) return {std::move(job), shortfall};
+    }
+    job.caps = CapsFor(job);
+    return {std::move(job)};
+  }
+
+ private:
+  int num_ranks() const { return static_cast<int>(shards_.size()); }
+
+  int FitContext() const {
+    return LastWhere(ShortestContext(config_), LongestContext(config_), [&](int max_model_len) {
+      const JobPlan job = SmallestJob(max_model_len);
+      return !Check(job, kBudget) && !Check(job, kKvCacheSize);
+    });
+  }
+
+  // Its cache has the size that the user chose, or else holds one sequence.
+  JobPlan SmallestJob(int max_model_len) const {
+    const int max_num_tokens = options_.max_num_batched_tokens;
+    const StepLimits limits = {max_model_len, std::min(options_.max_num_seqs, max_num_tokens),
+                               max_num_tokens};
+    const Precision precision = options_.precision;
+    JobPlan job = {
+        .config = config_,
+        .device = options_.device == Device::kCuda ? Device::kCuda : Device::kCpu,
+        .precision = precision,
+        .weight_dtype = WeightDType(config_, options_),
+        .kv_format = {precision == Precision::kFloat32 ? DType::kFloat32 : DType::kBFloat16,
+                      config_.head_dim},
+        .limits = limits,
+        .kv = KvLayout(config_.layers, config_.window, limits)};
+    for (int rank = 0; rank < num_ranks(); ++rank) {
+      const Shard& shard = shards_[rank];
+      job.ranks.push_back({.shard = shard,
+                           .num_threads = resources_[rank].num_threads,
+                           .page_bytes = int64_t{job.kv_format.bytes()} * shard.kv_heads.size() *
+                                         job.kv.layers_per_page()});
+    }
+
+    job.pool.swap_pages = CountPages(options_.swap_space_bytes / job.WidestPageBytes());
+    for (int rank = 0; rank < num_ranks(); ++rank) {
+      Ledger& ledger = job.ranks[rank].ledger;
+      for (const TensorSpec& tensor : config_.tensors) {
+        ledger.weights_bytes += TensorBytes(job, shards_[rank], tensor);
+      }
+      ledger.workspace_bytes = job.device == Device::kCuda ? CudaWorkspace(job, rank).total_bytes
+                                                           : CpuWorkspace(job, rank).total_bytes();
+      ledger.swap_bytes = job.pool.swap_pages * job.ranks[rank].page_bytes;
+      ledger.budget_bytes = BudgetBytes(job, rank);
+    }
+    const std::optional<int64_t> chosen = options_.kv_cache_memory_bytes;
+    SetCeiling(
+        job, chosen ? CountPages(*chosen / job.WidestPageBytes()) : job.kv.PagesFor(max_model_len));
+    return job;
+  }
+
+  // Never more than there is. On a CPU, the swap space comes out of the same memory.
+  int64_t BudgetBytes(const JobPlan& job, int rank) const {
+    const int64_t memory_bytes = resources_[rank].memory_bytes;
+    const double share = options_.gpu_memory_utilization.value_or(kDefaultUtilization);
+    const int64_t wanted = options_.memory_limit_bytes.value_or(
+        static_cast<int64_t>(share * static_cast<double>(memory_bytes)));
+    const int64_t swap_bytes = job.device == Device::kCpu ? job.ranks[rank].ledger.swap_bytes : 0;
+    return std::clamp<int64_t>(memory_bytes - swap_bytes, 0, wanted);
+  }
+
+  // Sets all that depends on the ceiling, the overhead included.
+  void SetCeiling(JobPlan& job, int num_pages) const {
+    const bool fixed =
+        options_.kv_cache_memory_bytes || options_.kv_cache_policy == KvPolicy::kFixed;
+    const int floor_tokens = std::min(job.limits.max_model_len, ExpectedContext(config_, options_));
+    const int64_t rung_bytes = int64_t{job.device == Device::kCuda ? 64 : 8} << 20;
+    KvPool& pool = job.pool;
+    pool.ceiling_pages = num_pages;
+    pool.floor_pages = fixed ? num_pages : job.kv.PagesFor(floor_tokens);
+    pool.rung_pages =
+        std::max(std::min(CountPages(rung_bytes / job.WidestPageBytes()), num_pages / 16), 1);
+    for (int rank = 0; rank < num_ranks(); ++rank) {
+      Ledger& ledger = job.ranks[rank].ledger;
+      ledger.kv_floor_bytes = job.KvBytes(rank, pool.floor_pages);
+      ledger.kv_ceiling_bytes = job.KvBytes(rank, pool.ceiling_pages);
+      ledger.overhead_bytes = OverheadBytes(job, rank);
+    }
+  }
+
+  // A search and not a division, because the overhead grows with the ceiling.
+  void RaiseCeiling(JobPlan& job) const {
+    const int sequence_pages = job.pool.ceiling_pages;
+    int most = CountPages(int64_t{sequence_pages} * job.limits.max_num_seqs);
+    for (const RankPlan& rank : job.ranks) {
+      most = std::min(most, CountPages(rank.ledger.budget_bytes / rank.page_bytes + 1));
+    }
+    const int ceiling = LastWhere(sequence_pages, most, [&](int num_pages) {
+      SetCeiling(job, num_pages);
+      const std::optional<Shortfall> shortfall = Check(job, kBudget);
+      // The last size to fail is one page above the answer.
+      if (shortfall) job.limiting_rank = shortfall->rank;
+      return !shortfall;
+    });
+    SetCeiling(job, ceiling);
+  }
+
+  std::optional<Shortfall> Check(const JobPlan& job, Shortfall::Limit limit) const {
+    std::optional<Shortfall> worst;
+    for (int rank = 0; rank < num_ranks(); ++rank) {
+      const auto [needed, available] = NeededAndAvailable(job, limit, rank);
+      if (available && needed - *available > (worst ? worst->missing_bytes() : 0)) {
+        worst = {limit, rank, needed, *available};
+      }
+    }
+    return worst;
+  }
+
+  std::pair<int64_t, std::optional<int64_t>> NeededAndAvailable(const JobPlan& job,
+                                                                Shortfall::Limit limit,
+                                                                int rank) const {
+    const Ledger& ledger = job.ranks[rank].ledger;
+    const RankResources& has = resources_[rank];
+    switch (limit) {
+      case kHostMemory:
+        return {ledger.swap_bytes, has.host_bytes};
+      case kBudget:
+        return {ledger.peak_bytes(), ledger.budget_bytes};
+      case kKvCacheSize:
+        return {job.kv.PagesFor(job.limits.max_model_len) * job.ranks[rank].page_bytes,
+                options_.kv_cache_memory_bytes};
+      case kFreeMemory:
+        break;
+    }
+    return {ledger.fixed_bytes() + ledger.kv_floor_bytes, has.memory_bytes - has.unavailable_bytes};
+  }
+
+  const ModelConfig& config_;
+  const EngineOptions& options_;
+  std::span<const RankResources> resources_;
+  std::vector<Shard> shards_;
+};
+
+}  // namespace
+
+absl::StatusOr<Draft> DraftJob(const ModelConfig& config, const EngineOptions& options,
+                               std::span<const RankResources> resources) {
+  RETURN_IF_ERROR(CheckJob(config, options, std::ssize(resources)));
+  return Drafter(config, options, resources).Finish();
+}
+
+int LongestContext(const ModelConfig& config) {
+  // At worst, each layer has pages of its own.
+  const int64_t numbered = kMaxPages / config.num_layers() * kBlockTokens;
+  return static_cast<int>(std::min<int64_t>(config.max_positions, numbered));
+}
+
+int ShortestContext(const ModelConfig& config) {
+  return std::min(config.max_positions, kBlockTokens);
+}
+
+int ExpectedContext(const ModelConfig& config, const EngineOptions& options) {
+  return options.max_model_len.value_or(std::min(config.max_positions, kDefaultExpectedContext));
+}
+
+int64_t BytesReadPerToken(const JobPlan& job, int rank) {
+  const RankPlan& plan = job.ranks[rank];
+  if (job.config.Find(Role::kHead) == nullptr) return plan.ledger.weights_bytes;
+  return plan.ledger.weights_bytes -
+         TensorBytes(job, plan.shard, *job.config.Find(Role::kEmbedding));
+}
+
+}  // namespace lockstep
