@@ -18,9 +18,11 @@ void AddPlanFlags(CLI::App& command, PlanOptions& options) {
       .add_option("--gpu", options.gpu_names,
                   "Plan for any number of this card, such as A100-40GB, or for a list of cards "
                   "(default: this machine)")
-      ->type_name("NAME[,NAME...]");
+      ->type_name("NAME[,NAME...]")
+      ->take_last();
   command.add_option("--gpu-memory", options.gpu_sizes, "The same by size, such as 24GiB")
-      ->type_name("SIZE[,SIZE...]");
+      ->type_name("SIZE[,SIZE...]")
+      ->take_last();
   command.add_flag("--json", options.json, "Print one JSON object");
 }
 

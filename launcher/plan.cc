@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <iterator>
 #include <limits>
 #include <vector>
 
@@ -26,6 +27,8 @@ constexpr int64_t kMaxGpuBytes = int64_t{1} << 50;
 struct Target {
   Machine machine;
   std::vector<HostGpu> gpus;
+  std::string flag;                // That described them, if one did.
+  std::vector<std::string> items;  // Its list, by GPU.
 
   std::string DeviceName(size_t rank) const {
     return gpus.empty() ? "cpu" : gpus[machine.has_any_number ? 0 : rank].name;
@@ -69,12 +72,13 @@ absl::StatusOr<Target> ChooseTarget(const PlanOptions& options, JobOptions& job)
     return InvalidArgument(flag, " describes GPUs, and --device cpu uses none; give only one");
   }
 
-  Target target;
-  for (const absl::string_view item : absl::StrSplit(*list, ',')) {
+  Target target = {.flag = flag, .items = absl::StrSplit(*list, ',')};
+  for (std::string& item : target.items) {
     const absl::StatusOr<HostGpu> gpu = by_name ? GpuByName(item) : GpuBySize(item);
     if (!gpu.ok()) return WithContext(flag, gpu.status());
     target.gpus.push_back(*gpu);
     target.machine.gpus.push_back({gpu->total_bytes});
+    std::erase(item, ' ');  // So that a suggestion can be pasted into a shell.
   }
   const int num_gpus = static_cast<int>(target.gpus.size());
   target.machine.has_any_number = num_gpus == 1;
@@ -100,7 +104,8 @@ std::optional<double> TokensPerSecondBound(const JobPlan& job, const Target& tar
 }
 
 // Where the plan is less than its user may think.
-std::vector<std::string> Notes(const Draft& draft, const EngineOptions& options) {
+std::vector<std::string> Notes(const Draft& draft, const Target& target,
+                               const EngineOptions& options) {
   const JobPlan& job = draft.job;
   std::vector<std::string> notes;
   if (draft.fits() && !options.max_model_len &&
@@ -109,13 +114,27 @@ std::vector<std::string> Notes(const Draft& draft, const EngineOptions& options)
                                  " tokens, the longest that fits in memory; the model allows ",
                                  job.config.max_positions));
   }
+  const std::vector<RankResources> resources = target.machine.Divide(std::ssize(job.ranks), {});
   for (size_t rank = 0; rank < job.ranks.size(); ++rank) {
     const int64_t budget_bytes = job.ranks[rank].ledger.budget_bytes;
-    if (options.memory_limit_bytes <= budget_bytes) continue;
-    notes.push_back(absl::StrCat("--memory-limit is more than rank ", rank,
-                                 " has, so its budget is ", FormatBytes(budget_bytes)));
+    const int64_t memory_bytes = resources[rank].memory_bytes;
+    if (budget_bytes == WantedBudget(options, memory_bytes)) continue;
+    notes.push_back(absl::StrCat(
+        "rank ", rank, "'s budget is cut to ", FormatBytes(budget_bytes),
+        budget_bytes == memory_bytes ? ", all that it has" : ", to leave room for --swap-space"));
   }
   return notes;
+}
+
+// A list of GPUs sets the number of ranks, so another number takes another list.
+void Relist(const Target& target, Suggestion& suggestion) {
+  std::vector<std::string> items = target.items;
+  if (items.size() < 2 || std::ssize(items) == suggestion.num_ranks) return;
+  const auto smallest = std::ranges::min_element(target.gpus, {}, &HostGpu::total_bytes);
+  items.resize(suggestion.num_ranks, target.items[smallest - target.gpus.begin()]);
+  const std::string list = absl::StrJoin(items, ",");
+  suggestion.flags.insert(suggestion.flags.begin(), {target.flag, list});
+  suggestion.text = absl::StrCat(target.flag, " ", list, " ", suggestion.text);
 }
 
 Json ShortfallJson(const Draft& draft) {
@@ -155,10 +174,11 @@ std::string PlanJson(const Placement& placement, const Target& target, const Job
                      {"kv_capacity", draft.fits() ? CapacityJson(job.kv_capacity()) : Json()},
                      {"caps", draft.fits() ? CapsJson(job.caps) : Json()},
                      {"limiting_rank", OrNull(job.limiting_rank)},
-                     {"tokens_per_second_bound", OrNull(TokensPerSecondBound(job, target))},
+                     {"tokens_per_second_bound",
+                      draft.fits() ? OrNull(TokensPerSecondBound(job, target)) : Json()},
                      {"shortfall", ShortfallJson(draft)},
                      {"suggestions", suggestions},
-                     {"notes", Notes(draft, options.engine)},
+                     {"notes", Notes(draft, target, options.engine)},
                      {"ranks", ranks}}) +
          '\n';
 }
@@ -177,7 +197,7 @@ std::string PlanTable(const Placement& placement, const Target& target, const Jo
   const JobPlan& job = draft.job;
   std::vector<std::string> lines = {
       absl::StrCat(options.source.model, " on ", DescribeDevices(target, job.ranks.size()),
-                   draft.fits() ? " fits" : " does not fit", ", with a context of ",
+                   draft.fits() ? " fits" : " does not fit", " with a context of ",
                    job.limits.max_model_len, " tokens"),
       ""};
   std::ranges::move(LedgerLines(job, {}), std::back_inserter(lines));
@@ -186,14 +206,16 @@ std::string PlanTable(const Placement& placement, const Target& target, const Jo
     lines.push_back(absl::StrCat("Rank ", draft.shortfall->rank, " is short by ",
                                  FormatBytes(draft.shortfall->missing_bytes()), ".",
                                  placement.suggestions.empty() ? "" : " Each of these fits:"));
-    for (const Suggestion& suggestion : placement.suggestions)
+    for (const Suggestion& suggestion : placement.suggestions) {
       lines.push_back("  " + suggestion.text);
+    }
   } else if (const std::optional<double> bound = TokensPerSecondBound(job, target)) {
     lines.push_back(absl::StrFormat(
         "Bandwidth bound: at most %.1f tokens/s for one stream; an upper bound, not a measurement",
         *bound));
   }
-  for (const std::string& note : Notes(draft, options.engine)) lines.push_back("Note: " + note);
+  for (const std::string& note : Notes(draft, target, options.engine))
+    lines.push_back("Note: " + note);
   return absl::StrJoin(lines, "\n") + "\n";
 }
 
@@ -201,7 +223,8 @@ std::string PlanTable(const Placement& placement, const Target& target, const Jo
 
 absl::Status Plan(JobOptions job, const PlanOptions& options) {
   ASSIGN_OR_RETURN(const Target target, ChooseTarget(options, job));
-  ASSIGN_OR_RETURN(const Placement placement, Place(job, target.machine));
+  ASSIGN_OR_RETURN(Placement placement, Place(job, target.machine));
+  for (Suggestion& suggestion : placement.suggestions) Relist(target, suggestion);
   for (size_t rank = 0; rank < placement.draft.job.ranks.size(); ++rank) {
     // This host may have a card that is too old.
     const absl::Status card = FindGpuCard(target.DeviceName(rank)).status();

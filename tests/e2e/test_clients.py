@@ -153,6 +153,23 @@ def test_status_lists_the_ranks(client, server):
         assert row.split()[:4] == [str(rank[key]) for key in ("rank", "host", "pid", "device")]
 
 
+def test_status_counts_cached_tokens_and_bench_finds_none(client, expect):
+    def counts():
+        status = json.loads(output(client("status", "--json")))
+        return [status[f"num_{kind}_tokens"] for kind in ("prompt", "cached", "generated")]
+
+    before = counts()
+    usages = [expect(prompt_token_ids=range(100, 200)).usage for _ in range(2)]
+    cached = usages[1].prompt_tokens_details.cached_tokens
+    assert cached > 0
+    assert [now - then for now, then in zip(counts(), before, strict=True)] == [200, cached, 24]
+
+    for _ in range(2):
+        report = client("bench", "--prompt-tokens", "100", "--output-tokens", "1", "--json")
+        assert json.loads(output(report))["cached_tokens"] == 0
+    assert counts()[1] == before[1] + cached
+
+
 def test_bench_counts_what_it_asked_for(client):
     shape = ["--prompt-tokens", "20", "--concurrency", "3", "--requests", "5"]
     report = json.loads(output(client("bench", *shape, "--output-tokens", "30", "--json")))

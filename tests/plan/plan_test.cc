@@ -1,16 +1,33 @@
 #include <algorithm>
+#include <random>
+
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_split.h>
 
 #include "tests/support/files.h"
 #include "tests/support/status.h"
+#include "worker/base/sizes.h"
+#include "worker/plan/draft.h"
+#include "worker/plan/gpu_cards.h"
 #include "worker/plan/job_plan.h"
+#include "worker/plan/ledger_table.h"
 #include "worker/plan/step_plan.h"
+#include "worker/plan/suggestions.h"
 
 namespace lockstep {
 namespace {
 
 using enum absl::StatusCode;
 
+using testing::Contains;
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+constexpr int64_t kMiB = 1 << 20;
 constexpr int64_t kGiB = 1 << 30;
+
+// Llama-3.1-8B's keys and values: 32 layers of 8 heads of 128, in bf16.
+constexpr int64_t kBytesPerToken = 32 * 2 * 8 * 128 * 2;
 
 ModelConfig Config(const std::string& name) {
   return ReadModelConfig(Fixture("configs") / name).value();
@@ -19,6 +36,22 @@ ModelConfig Config(const std::string& name) {
 absl::StatusOr<JobPlan> Plan(const std::string& name, const EngineOptions& options, int num_ranks,
                              int64_t memory_bytes) {
   return PlanJob(Config(name), options, std::vector<RankResources>(num_ranks, {memory_bytes, 1}));
+}
+
+absl::StatusOr<JobPlan> LlamaOn(const std::vector<RankResources>& gpus,
+                                EngineOptions options = {}) {
+  options.device = Device::kCuda;
+  return PlanJob(Config("llama-3.1-8b"), options, gpus);
+}
+
+std::vector<std::string> Advice(const std::string& name, EngineOptions options,
+                                const Machine& machine, int num_ranks) {
+  options.device = machine.device();
+  const Draft draft = DraftJob(Config(name), options, machine.Divide(num_ranks, {})).value();
+  EXPECT_FALSE(draft.fits());
+  std::vector<std::string> texts;
+  for (const Suggestion& one : Suggest(draft, options, machine)) texts.push_back(one.text);
+  return texts;
 }
 
 TEST(Shards, CoverTheModelAtEveryNumberOfRanks) {
@@ -77,7 +110,6 @@ TEST(JobPlan, SlidingLayersCostTheirWindowAndOneChunk) {
 }
 
 TEST(JobPlan, ShortensOnlyAContextThatWasLeftOpen) {
-  constexpr int64_t kBytesPerToken = 32 * 2 * 8 * 128 * 2;
   EngineOptions options = {.kv_cache_memory_bytes = 4096 * kBytesPerToken};
   EXPECT_EQ(Plan("llama-3.1-8b", options, 1, 80 * kGiB)->limits.max_model_len, 4096);
   options.max_model_len = 4097;
@@ -86,6 +118,269 @@ TEST(JobPlan, ShortensOnlyAContextThatWasLeftOpen) {
   EXPECT_THAT(Plan("llama-3.1-8b", options, 1, 80 * kGiB), FailsWith(kInvalidArgument, "131072"));
   EXPECT_THAT(Plan("llama-3.1-8b", {}, 1, 8 * kGiB),
               FailsWith(kOutOfRange, "15.0 GiB for weights"));
+}
+
+TEST(JobPlan, TheFloorIsOneSequenceAndTheCeilingIsAllOfThem) {
+  const auto kv_tokens = [](const EngineOptions& options) {
+    const Ledger ledger = LlamaOn({{80 * kGiB}}, options).value().ranks[0].ledger;
+    return std::pair<int, int>(ledger.kv_floor_bytes / kBytesPerToken,
+                               ledger.kv_ceiling_bytes / kBytesPerToken);
+  };
+  EXPECT_EQ(kv_tokens({.max_num_seqs = 2}), std::pair(8192, 2 * 131072));
+  EXPECT_EQ(kv_tokens({.max_model_len = 32768, .max_num_seqs = 3}), std::pair(32768, 3 * 32768));
+  EXPECT_EQ(
+      kv_tokens({.max_model_len = 1024, .max_num_seqs = 3, .kv_cache_policy = KvPolicy::kFixed}),
+      std::pair(3072, 3072));
+  EXPECT_EQ(kv_tokens({.max_model_len = 1024, .max_num_seqs = 1, .kv_cache_memory_bytes = kGiB}),
+            std::pair(8192, 8192));
+}
+
+TEST(JobPlan, TheSmallestCardLimitsTheCache) {
+  ASSERT_OK_AND_ASSIGN(const JobPlan unequal, LlamaOn({{80 * kGiB}, {24 * kGiB}}));
+  EXPECT_EQ(unequal.limiting_rank, 1);
+  EXPECT_EQ(unequal.pool.ceiling_pages, LlamaOn({{24 * kGiB}, {24 * kGiB}})->pool.ceiling_pages);
+  EXPECT_THAT(LedgerLines(unequal, {}).back(), HasSubstr("limited by the budget of rank 1"));
+  EXPECT_EQ(LlamaOn({{80 * kGiB}}, {.max_num_seqs = 1})->limiting_rank, std::nullopt);
+}
+
+TEST(JobPlan, ABudgetIsNeverMoreThanThereIs) {
+  const EngineOptions options = {.memory_limit_bytes = 50 * kGiB};
+  ASSERT_OK_AND_ASSIGN(const JobPlan job, LlamaOn({{80 * kGiB}, {24 * kGiB}}, options));
+  EXPECT_EQ(job.ranks[0].ledger.budget_bytes, 50 * kGiB);
+  EXPECT_EQ(job.ranks[1].ledger.budget_bytes, 24 * kGiB);
+}
+
+TEST(JobPlan, NeighboursCanOnlyMakeItNotFit) {
+  const JobPlan alone = LlamaOn({{24 * kGiB}}).value();
+  const Ledger& ledger = alone.ranks[0].ledger;
+  const int64_t spare_bytes = 24 * kGiB - ledger.fixed_bytes() - ledger.kv_floor_bytes;
+  ASSERT_OK_AND_ASSIGN(const JobPlan crowded, LlamaOn({{24 * kGiB, 1, spare_bytes}}));
+  EXPECT_EQ(LedgerLines(crowded, {}), LedgerLines(alone, {}));
+  EXPECT_EQ(crowded.pool.ceiling_pages, alone.pool.ceiling_pages);
+  const auto refused = LlamaOn({{24 * kGiB, 1, spare_bytes + 1}});
+  EXPECT_THAT(refused, FailsWith(kOutOfRange, "by 1 B"));
+  EXPECT_THAT(refused,
+              FailsWith(kOutOfRange, "stop what else uses the GPU, or use --max-model-len"));
+}
+
+TEST(JobPlan, SwapSpaceIsOutsideTheBudgetButInsideTheHost) {
+  const RankResources gpu = {.memory_bytes = 24 * kGiB, .host_bytes = 8 * kGiB};
+  ASSERT_OK_AND_ASSIGN(const JobPlan job, LlamaOn({gpu}, {.swap_space_bytes = 8 * kGiB}));
+  EXPECT_EQ(job.ranks[0].ledger.swap_bytes, 8 * kGiB);
+  EXPECT_EQ(job.pool.ceiling_pages, LlamaOn({gpu})->pool.ceiling_pages);
+  EXPECT_THAT(LlamaOn({gpu}, {.swap_space_bytes = 9 * kGiB}),
+              FailsWith(kOutOfRange, "--swap-space does not fit, by 1.0 GiB"));
+
+  const JobPlan on_cpu = Plan("llama-3.1-8b", {.swap_space_bytes = 8 * kGiB}, 1, 32 * kGiB).value();
+  EXPECT_EQ(on_cpu.ranks[0].ledger.budget_bytes, 24 * kGiB);
+}
+
+TEST(JobPlan, TheFlagsExtremesOverflowNothing) {
+  ModelConfig config = Config("gemma-3-27b-it");
+  config.max_positions = 1 << 30;
+  constexpr int64_t kHuge = (int64_t{1} << 62) - 1;
+  for (const Device device : {Device::kCpu, Device::kCuda}) {
+    for (const auto kv_bytes : {std::optional<int64_t>(), std::optional(kHuge)}) {
+      const EngineOptions options = {.device = device,
+                                     .max_model_len = LongestContext(config),
+                                     .max_num_seqs = 1 << 16,
+                                     .max_num_batched_tokens = 1 << 20,
+                                     .memory_limit_bytes = kHuge,
+                                     .kv_cache_memory_bytes = kv_bytes,
+                                     .swap_space_bytes = kHuge};
+      ASSERT_OK_AND_ASSIGN(const JobPlan job, PlanJob(config, options, {{{kHuge, 1024}}}));
+      EXPECT_EQ(job.pool.ceiling_pages, 1 << 30);
+      EXPECT_EQ(job.pool.swap_pages, 1 << 30);
+      EXPECT_GE(job.kv_capacity().num_tokens, job.limits.max_model_len);
+      EXPECT_GT(job.ranks[0].ledger.overhead_bytes, 0);
+      EXPECT_THAT(PlanJob(config, options, {{{kGiB, 1}}}), FailsWith(kOutOfRange, "does not fit"));
+    }
+  }
+  EXPECT_THAT(CheckJob(config, {.max_model_len = 1 << 30}, 1),
+              FailsWith(kInvalidArgument, "page table"));
+}
+
+// What `flags` would make of the options, with a parser of its own.
+void Apply(std::span<const std::string> flags, EngineOptions& options, int& num_ranks) {
+  for (size_t i = 0; i < flags.size(); i += 2) {
+    const std::string& flag = flags[i];
+    const std::string& text = flags[i + 1];
+    const int64_t number = ParseSize(text).value_or(-1);
+    if (flag == "-np") num_ranks = number;
+    if (flag == "--max-model-len") options.max_model_len = number;
+    if (flag == "--max-num-seqs") options.max_num_seqs = number;
+    if (flag == "--max-num-batched-tokens") options.max_num_batched_tokens = number;
+    if (flag == "--memory-limit") options.memory_limit_bytes = number;
+    if (flag == "--kv-cache-memory-bytes") options.kv_cache_memory_bytes = number;
+    if (flag == "--swap-space") options.swap_space_bytes = number;
+    if (flag == "--gpu-memory-utilization") options.gpu_memory_utilization = std::stod(text);
+    if (flag == "--dtype") options.precision = Precision::kBFloat16;
+    if (flag == "--kv-cache-policy") options.kv_cache_policy = KvPolicy::kElastic;
+  }
+}
+
+void ExpectSound(const JobPlan& job) {
+  EXPECT_GE(job.pool.ceiling_pages, job.kv.PagesFor(job.limits.max_model_len));
+  EXPECT_LE(job.pool.floor_pages, job.pool.ceiling_pages);
+  for (const auto& [shard, num_threads, page_bytes, ledger] : job.ranks) {
+    EXPECT_LE(ledger.peak_bytes(), ledger.budget_bytes);
+    EXPECT_GE(ledger.kv_ceiling_bytes, job.pool.ceiling_pages * page_bytes);
+    EXPECT_EQ(ledger.kv_ceiling_bytes % (job.device == Device::kCuda ? 2 * kMiB : page_bytes), 0);
+  }
+  if (!job.limiting_rank) return;
+  const RankPlan& rank = job.ranks[*job.limiting_rank];
+  EXPECT_LT(rank.ledger.budget_bytes - rank.ledger.peak_bytes(), 2 * rank.page_bytes + 2 * kMiB);
+}
+
+TEST(Suggestions, EachOneFitsWhenTaken) {
+  const std::array configs = {Config("llama-3.2-1b"), Config("llama-3.1-8b"),
+                              Config("gemma-3-27b-it")};
+  int num_taken = 0;
+  for (int seed = 0; seed < 300; ++seed) {
+    SCOPED_TRACE(absl::StrCat("seed ", seed));
+    std::mt19937_64 random(seed);
+    const auto one_in = [&](int n) { return random() % n == 0; };
+    const auto up_to = [&](int64_t most) { return 1 + static_cast<int64_t>(random() % most); };
+    Machine machine = {.host_bytes = up_to(100 * kGiB), .num_cores = 8};
+    for (int i = one_in(3) ? 0 : up_to(4); i > 0; --i) {
+      const int64_t total_bytes = 4 * kGiB + up_to(60 * kGiB);
+      machine.gpus.push_back({total_bytes, one_in(4) ? up_to(total_bytes) : 0});
+    }
+    EngineOptions options = {.device = machine.device(),
+                             .precision = one_in(8) ? Precision::kFloat32 : Precision::kAuto,
+                             .max_num_batched_tokens = one_in(4) ? 100'000 : 2048,
+                             .swap_space_bytes = one_in(5) ? up_to(40 * kGiB) : 0};
+    if (one_in(2)) options.max_model_len = up_to(131072);
+    if (one_in(4)) options.kv_cache_policy = KvPolicy::kFixed;
+    if (one_in(4)) options.kv_cache_memory_bytes = up_to(10 * kGiB);
+    if (one_in(4)) options.memory_limit_bytes = 10 * kGiB + up_to(40 * kGiB);
+    const ModelConfig& config = configs[seed % configs.size()];
+    const int num_ranks = up_to(machine.gpus.empty() ? 3 : std::ssize(machine.gpus));
+
+    ASSERT_OK_AND_ASSIGN(const Draft draft,
+                         DraftJob(config, options, machine.Divide(num_ranks, {})));
+    if (draft.fits()) {
+      ExpectSound(draft.job);
+      continue;
+    }
+    for (const Suggestion& suggestion : Suggest(draft, options, machine)) {
+      SCOPED_TRACE(suggestion.text);
+      EngineOptions changed = options;
+      int ranks = num_ranks;
+      Apply(suggestion.flags, changed, ranks);
+      ASSERT_OK_AND_ASSIGN(const JobPlan job, PlanJob(config, changed, machine.Divide(ranks, {})));
+      ExpectSound(job);
+      EXPECT_EQ(job.limits.max_model_len, suggestion.max_model_len);
+      EXPECT_EQ(absl::StrContains(suggestion.text, "more GPU"),
+                !machine.gpus.empty() && ranks > std::ssize(machine.gpus));
+      if (suggestion.flags.size() == 2 && suggestion.flags[0] == "--max-model-len") {
+        ++*changed.max_model_len;
+        EXPECT_FALSE(DraftJob(config, changed, machine.Divide(ranks, {}))->fits());
+      }
+      ++num_taken;
+    }
+  }
+  EXPECT_GT(num_taken, 150);
+}
+
+TEST(Suggestions, KnowWhatTheMachineHas) {
+  EXPECT_THAT(Advice("gemma-3-27b-it", {}, {.gpus = {{40 * kGiB}, {40 * kGiB}}}, 1),
+              ElementsAre("-np 2"));
+  EXPECT_THAT(Advice("gemma-3-27b-it", {}, {.gpus = {{40 * kGiB}}}, 1),
+              ElementsAre("-np 2 (with 1 more GPU)"));
+  // More CPU ranks would share the same 40 GiB. They help only against a limit for each.
+  EXPECT_THAT(Advice("gemma-3-27b-it", {}, {.host_bytes = 40 * kGiB}, 1), ElementsAre());
+  EXPECT_THAT(
+      Advice("gemma-3-27b-it", {.memory_limit_bytes = 40 * kGiB}, {.host_bytes = 200 * kGiB}, 1),
+      Contains("-np 2"));
+}
+
+TEST(Suggestions, CombineFlagsWhereNoneIsEnough) {
+  const EngineOptions options = {.max_model_len = 131072, .max_num_batched_tokens = 131072};
+  EXPECT_THAT(Advice("llama-3.1-8b", options, {.gpus = {{24 * kGiB}}}, 1),
+              Contains(testing::MatchesRegex(
+                  "--max-model-len [0-9]{4,} --max-num-batched-tokens [0-9]{4,}")));
+}
+
+TEST(DefaultNumRanks, IsTheFewestWithAUsefulContext) {
+  const ModelConfig llama = Config("llama-3.1-8b");
+  const auto gpus = [](int count, int64_t bytes) {
+    return Machine{.gpus = std::vector<GpuMemory>(count, {bytes})};
+  };
+  EXPECT_EQ(DefaultNumRanks(llama, {}, {.host_bytes = kGiB}), 1);
+  EXPECT_EQ(DefaultNumRanks(llama, {}, gpus(4, 24 * kGiB)), 1);
+  EXPECT_EQ(DefaultNumRanks(llama, {.max_model_len = 131072}, gpus(4, 24 * kGiB)), 2);
+
+  const Ledger ledger = LlamaOn({{80 * kGiB}}, {.max_model_len = 4096})->ranks[0].ledger;
+  const EngineOptions tight = {.memory_limit_bytes = ledger.fixed_bytes() + ledger.kv_floor_bytes};
+  EXPECT_EQ(DefaultNumRanks(llama, tight, gpus(4, 24 * kGiB)), 2);
+  EXPECT_EQ(DefaultNumRanks(llama, tight, gpus(1, 24 * kGiB)), 1);
+  EXPECT_EQ(DefaultNumRanks(llama, {}, gpus(3, 4 * kGiB)), 3);
+}
+
+TEST(LowerCeiling, GivesUpKvForOverheadThatWasNotPlanned) {
+  const JobPlan planned = LlamaOn({{40 * kGiB}, {40 * kGiB}}).value();
+  const Ledger& before = planned.ranks[1].ledger;
+  JobPlan job = planned;
+  ASSERT_OK(LowerCeiling(job, {{{}, {.overhead_bytes = 1}}}));
+  EXPECT_EQ(LedgerLines(job, {}), LedgerLines(planned, {}));
+
+  ASSERT_OK(LowerCeiling(job, {{{}, {.overhead_bytes = before.overhead_bytes + kGiB}}}));
+  ExpectSound(job);
+  EXPECT_EQ(job.limiting_rank, 1);
+  EXPECT_EQ(job.ranks[0].ledger.overhead_bytes, before.overhead_bytes);
+  EXPECT_EQ(job.ranks[1].ledger.overhead_bytes, before.overhead_bytes + kGiB);
+  EXPECT_EQ(job.ranks[0].ledger.kv_ceiling_bytes, before.kv_ceiling_bytes - kGiB);
+}
+
+TEST(LowerCeiling, NamesAWayOutThatSurvivesTheSameOverhead) {
+  for (const KvPolicy policy : {KvPolicy::kElastic, KvPolicy::kFixed}) {
+    EngineOptions options = {.kv_cache_policy = policy};
+    JobPlan job = LlamaOn({{24 * kGiB}}, options).value();  // Its context takes all the room.
+    const int ceiling_pages = job.pool.ceiling_pages;
+    const MeasuredMemory measured = {.overhead_bytes = job.ranks[0].ledger.overhead_bytes + kGiB};
+    const absl::Status status = LowerCeiling(job, {&measured, 1});
+    ASSERT_THAT(status, FailsWith(kOutOfRange, "; use --max-model-len"));
+    EXPECT_EQ(job.pool.ceiling_pages, ceiling_pages);
+
+    const absl::string_view way = status.message().substr(status.message().find("--"));
+    int num_ranks = 1;
+    Apply(std::vector<std::string>(absl::StrSplit(way, ' ')), options, num_ranks);
+    ASSERT_OK_AND_ASSIGN(job, LlamaOn({{24 * kGiB}}, options));
+    EXPECT_OK(LowerCeiling(job, {&measured, 1}));
+  }
+}
+
+TEST(LedgerTable, PutsMeasuredBesidePlannedAndDrawsToScale) {
+  const std::array<Ledger, 2> planned = {
+      {{64 * kMiB, 20 * kMiB, 4 * kMiB, 8 * kMiB, kMiB, 16 * kMiB},
+       {32 * kMiB, 20 * kMiB, 4 * kMiB, 6 * kMiB, kMiB, 16 * kMiB}}};
+  const std::array<MeasuredMemory, 2> measured = {
+      {{20 * kMiB, 4 * kMiB, 3 * kMiB, 5 * kMiB}, {20 * kMiB, 4 * kMiB, 3 * kMiB}}};
+  EXPECT_EQ(absl::StrCat("\n", absl::StrJoin(LedgerTable(planned, measured), "\n")), R"(
+rank             weights  workspace  overhead  KV floor   KV now  KV ceiling     total    budget
+   0   planned  20.0 MiB    4.0 MiB   8.0 MiB   1.0 MiB             16.0 MiB  48.0 MiB  64.0 MiB
+      measured  20.0 MiB    4.0 MiB   5.0 MiB            3.0 MiB              32.0 MiB
+   1   planned  20.0 MiB    4.0 MiB   6.0 MiB   1.0 MiB             16.0 MiB  46.0 MiB  32.0 MiB
+      measured  20.0 MiB    4.0 MiB         ?            3.0 MiB                     ?
+   0  [####################====++++++++KKKkkkkkkkkkkkkk................]
+   1  [####################====++++++KK]Kkkkkkkkkkkkkk
+      # weights  = workspace  + overhead  K KV  k KV on demand  ] budget)");
+}
+
+TEST(GpuCards, GoByManyNames) {
+  for (const auto& [name, card] : {std::pair("a100 40gb", "A100-40GB"),
+                                   {"NVIDIA A100-SXM4-80GB", "A100-80GB"},
+                                   {"NVIDIA A100 80GB PCIe", "A100-80GB-PCIe"},
+                                   {"NVIDIA H100 80GB HBM3", "H100"},
+                                   {"NVIDIA GeForce RTX 4090", "RTX-4090"},
+                                   {"a6000", "RTX-A6000"},
+                                   {"L40s", "L40S"}}) {
+    EXPECT_EQ(FindGpuCard(name).value().name, card);
+  }
+  EXPECT_THAT(FindGpuCard("Tesla V100-SXM2-32GB"), FailsWith(kUnimplemented, "sm_70"));
+  EXPECT_THAT(FindGpuCard("A100"), FailsWith(kNotFound, "A100-40GB, A100-80GB"));
+  EXPECT_THAT(FindGpuCard(""), FailsWith(kNotFound, "--gpu-memory"));
 }
 
 TEST(StepPlan, SurvivesTheWire) {

@@ -110,11 +110,8 @@ class Drafter {
   // Never more than there is. On a CPU, the swap space comes out of the same memory.
   int64_t BudgetBytes(const JobPlan& job, int rank) const {
     const int64_t memory_bytes = resources_[rank].memory_bytes;
-    const double share = options_.gpu_memory_utilization.value_or(kDefaultUtilization);
-    const int64_t wanted = options_.memory_limit_bytes.value_or(
-        static_cast<int64_t>(share * static_cast<double>(memory_bytes)));
     const int64_t swap_bytes = job.device == Device::kCpu ? job.ranks[rank].ledger.swap_bytes : 0;
-    return std::clamp<int64_t>(memory_bytes - swap_bytes, 0, wanted);
+    return std::clamp<int64_t>(memory_bytes - swap_bytes, 0, WantedBudget(options_, memory_bytes));
   }
 
   // Sets all that depends on the ceiling, the overhead included.
@@ -195,6 +192,12 @@ absl::StatusOr<Draft> DraftJob(const ModelConfig& config, const EngineOptions& o
                                std::span<const RankResources> resources) {
   RETURN_IF_ERROR(CheckJob(config, options, std::ssize(resources)));
   return Drafter(config, options, resources).Finish();
+}
+
+int64_t WantedBudget(const EngineOptions& options, int64_t memory_bytes) {
+  const double share = options.gpu_memory_utilization.value_or(kDefaultUtilization);
+  return options.memory_limit_bytes.value_or(
+      static_cast<int64_t>(share * static_cast<double>(memory_bytes)));
 }
 
 int LongestContext(const ModelConfig& config) {

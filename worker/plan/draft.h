@@ -40,6 +40,9 @@ struct Draft {
 absl::StatusOr<Draft> DraftJob(const ModelConfig& config, const EngineOptions& options,
                                std::span<const RankResources> resources);
 
+// What the options ask for, of a device with `memory_bytes`.
+int64_t WantedBudget(const EngineOptions& options, int64_t memory_bytes);
+
 // The model's context, unless one sequence of it would have too many pages to number.
 int LongestContext(const ModelConfig& config);
 int ShortestContext(const ModelConfig& config);

@@ -81,8 +81,10 @@ Knob KvSizeKnob(const EngineOptions& given, const JobPlan& job) {
           }};
 }
 
-Knob SwapKnob(const EngineOptions& given) {
-  const int64_t from = CeilDiv(given.swap_space_bytes, kMiB);
+// It goes straight to half of the host or less, since all of it would fit only on paper.
+Knob SwapKnob(const EngineOptions& given, std::optional<int64_t> host_bytes) {
+  int64_t from = CeilDiv(given.swap_space_bytes, kMiB);
+  if (host_bytes) from = std::min(from, *host_bytes / 2 / kMiB + 1);
   return {"--swap-space", from, [=](EngineOptions& options, int64_t notch) {
             return ExactSize(options.swap_space_bytes = (from - notch) * kMiB);
           }};
@@ -116,7 +118,7 @@ class Adviser {
               Halving("--max-num-batched-tokens", &EngineOptions::max_num_batched_tokens,
                       job_.limits.max_num_tokens, kFewestBatchedTokens),
               KvSizeKnob(options, job_),
-              SwapKnob(options)};
+              SwapKnob(options, resources[0].host_bytes)};
     for (Knob& knob : knobs_) knob.num_notches = std::max<int64_t>(knob.num_notches, 0);
   }
 
@@ -180,7 +182,7 @@ class Adviser {
     if (!options.max_model_len && context < job_.config.max_positions) {
       absl::StrAppend(&text, " (for a context of ", context, " tokens)");
     }
-    return Suggestion{std::move(flags), context, lacking, std::move(text)};
+    return Suggestion{std::move(flags), setting.num_ranks, context, lacking, std::move(text)};
   }
 
   // Turns `knob` back as far as it goes. `setting` fits before and after.
@@ -253,6 +255,7 @@ std::string DescribeShortfall(const Draft& draft) {
   const std::string available = FormatBytes(shortfall.available_bytes);
   const std::string context =
       absl::StrCat("a context of ", draft.job.limits.max_model_len, " tokens");
+  const bool shortest = draft.job.limits.max_model_len <= ShortestContext(draft.job.config);
   const std::string opening = absl::StrCat(
       shortfall.limit == kHostMemory ? "--swap-space" : "the model", " does not fit, by ",
       FormatBytes(shortfall.missing_bytes()), ": rank ", shortfall.rank);
@@ -261,8 +264,9 @@ std::string DescribeShortfall(const Draft& draft) {
       return absl::StrCat(opening, " has ", available, " of its host's memory, and would swap to ",
                           needed);
     case kBudget:
-      return absl::StrCat(opening, " has a budget of ", available, ", and with ", context,
-                          " needs ", DescribeNeeds(ledger, shortfall.needed_bytes));
+      return absl::StrCat(opening, " has a budget of ", available,
+                          shortest ? ", and even with " : ", and with ", context, " needs ",
+                          DescribeNeeds(ledger, shortfall.needed_bytes));
     case kKvCacheSize:
       return absl::StrCat(opening, " needs ", needed, " of KV for ", context,
                           ", but --kv-cache-memory-bytes is ", available);

@@ -15,8 +15,12 @@ namespace lockstep {
 // A change that has been planned, and fits.
 struct Suggestion {
   std::vector<std::string> flags;  // Words to put after the command line.
-  int max_model_len;               // That it gives.
+
+  // What they lead to.
+  int num_ranks;
+  int max_model_len;
   int num_gpus_lacking;
+
   std::string text;  // The flags, and what else a user should know.
 };
 

@@ -1,0 +1,248 @@
+"""`lockstep plan`, and that servers do as it says."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from tests.checkpoint.hub.mock_hub import REPO, MockHub
+from tests.e2e.harness import BUILD, FIXTURES, MODELS, TIMEOUT, WORKER, assert_refused, lockstep
+
+GEMMA = FIXTURES / "configs" / "gemma-3-27b-it"
+LLAMA = FIXTURES / "configs" / "llama-3.1-8b"
+TINY = MODELS / "smollm2"
+EMULATED = BUILD / "tests" / "emulated"
+MIB = 1 << 20
+GIB = 1 << 30
+
+
+def plan(*arguments):
+    result = lockstep("plan", *arguments, "--json")
+    assert result.stdout, result.stderr
+    answer = json.loads(result.stdout)
+    assert result.returncode == (0 if answer["fits"] else 3)
+    assert len(result.stderr.splitlines()) == (0 if answer["fits"] else 1)
+    return answer
+
+
+def status(server):
+    return json.loads(lockstep("status", "--server", server.address, "--json").stdout)
+
+
+def peak(rank):
+    return sum(rank[f"{part}_bytes"] for part in ("weights", "workspace", "overhead", "kv_ceiling"))
+
+
+def with_config(folder, **changes):
+    """A copy of the tiny model. A change to None removes the key."""
+    shutil.copytree(TINY, folder)
+    config = json.loads((TINY / "config.json").read_text()) | changes
+    kept = {key: value for key, value in config.items() if value is not None}
+    (folder / "config.json").write_text(json.dumps(kept))
+    return folder
+
+
+def test_gemma_takes_two_a100s_for_its_full_context():
+    one = plan(GEMMA, "--gpu", "A100-40GB", "-np", 1)
+    assert not one["fits"]
+    assert one["shortfall"]["bytes"] == peak(one["ranks"][0]) - one["ranks"][0]["budget_bytes"]
+    assert [suggestion["flags"] for suggestion in one["suggestions"]] == [["-np", "2"]]
+
+    two = plan(GEMMA, "--gpu", "A100-40GB", "-np", 2)
+    assert (two["fits"], two["max_model_len"], two["notes"]) == (True, 131072, [])
+    assert all(peak(rank) <= rank["budget_bytes"] < 0.92 * 40 * GIB for rank in two["ranks"])
+    assert plan(GEMMA, "--gpu", "a100 40gb") == two
+    # Two cards of 1,555 GB/s read 27.0 billion weights of two bytes for each token.
+    assert two["tokens_per_second_bound"] == pytest.approx(2 * 1555 / (2 * 27.0), rel=0.01)
+
+
+def test_the_table_has_a_bar_for_each_rank_and_labels_its_bound():
+    table = lockstep("plan", GEMMA, "--gpu", "A100-40GB").stdout
+    assert "2 x A100-40GB fits with a context of 131072 tokens" in table
+    assert table.count("[###") == 2
+    assert "57.6 tokens/s for one stream; an upper bound" in table
+
+    refused = lockstep("plan", GEMMA, "--gpu", "A100-40GB", "-np", 1)
+    assert refused.returncode == 3
+    assert refused.stdout.endswith("Each of these fits:\n  -np 2\n")
+    assert "tokens/s" not in refused.stdout
+
+
+def test_halving_the_context_halves_the_cache():
+    full, half = (
+        plan(LLAMA, "--gpu", "H100", "--max-num-seqs", 1, "--max-model-len", length)["ranks"][0]
+        for length in (65536, 32768)
+    )
+    assert full["kv_floor_bytes"] == full["kv_ceiling_bytes"] == 8 * GIB
+    assert half["kv_floor_bytes"] == half["kv_ceiling_bytes"] == 4 * GIB
+
+
+def test_a_list_is_one_card_for_each_rank():
+    unequal = plan(LLAMA, "--gpu", "H100,L4")
+    assert [rank["device"] for rank in unequal["ranks"]] == ["H100", "L4"]
+    assert unequal["limiting_rank"] == 1
+    # The L4 reads half of the 7.5 billion weights that are not the embedding.
+    assert unequal["tokens_per_second_bound"] == pytest.approx(300 / 7.505, rel=0.01)
+
+    sized = plan(LLAMA, "--gpu-memory", "40GiB, 30GB", "--gpu-memory-utilization", 0.5)
+    assert [rank["budget_bytes"] for rank in sized["ranks"]] == [20 * GIB, 15 * 10**9]
+    assert sized["tokens_per_second_bound"] is None
+
+
+@pytest.mark.parametrize("cards", ["--gpu=H100,L4", "--gpu=L4,RTX 4090", "--gpu-memory=9G,20G"])
+def test_suggestions_for_a_list_can_be_planned(cards):
+    suggestions = plan(GEMMA, cards)["suggestions"]
+    assert suggestions
+    assert all(plan(GEMMA, cards, *suggestion["flags"])["fits"] for suggestion in suggestions)
+
+
+def test_what_is_less_than_asked_for_is_said_aloud():
+    flags = (LLAMA, "--gpu-memory", "24GiB", "--memory-limit", "1TB")
+    context = plan(*flags)["max_model_len"]
+    table = lockstep("plan", *flags).stdout
+    assert f"the context is {context} tokens, the longest that fits" in table
+    assert "budget is cut to 24.0 GiB" in table
+    assert not plan(*flags, "-np", 1, "--max-model-len", context + 1)["fits"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "text"),
+    [
+        ("--memory-limit 9G --gpu-memory-utilization 1", "--memory-limit and --gpu-memory-util"),
+        ("--kv-cache-memory-bytes 1G --kv-cache-policy elastic", "--kv-cache-policy elastic"),
+        ("--kv-cache-memory-bytes 2G --memory-limit 1G", "(2.0 GiB) is more than --memory-limit"),
+        ("--gpu L4 --gpu-memory 24G", "--gpu and --gpu-memory"),
+        ("--gpu L4 --device cpu", "--gpu describes GPUs, and --device cpu"),
+        ("--gpu-memory 1G,2G -np 3", "-np is 3, but --gpu-memory lists 2"),
+        ("--gpu T4", "sm_75"),
+        ("--gpu L4,", "A100-40GB"),
+        ("--gpu-memory 40", "24GiB"),
+        ("--device cuda", "--gpu"),
+        ("--gpu L4 -np 33", "32 attention heads"),
+    ],
+)
+def test_bad_flags_are_refused_by_name(flags, text):
+    assert_refused(lockstep("plan", LLAMA, *flags.split()), 2, text)
+
+
+def assert_serves_as_planned(server, planned):
+    running = status(server)
+    for key in ("fits", "max_model_len", "num_kv_pages", "kv_capacity", "caps"):
+        assert running[key] == planned[key]
+    for rank, expected in zip(running["ranks"], planned["ranks"], strict=True):
+        assert rank.keys() > expected.keys()
+        assert rank["planned"] == {k: v for k, v in expected.items() if k.endswith("_bytes")}
+        assert rank["weights_bytes"] == expected["weights_bytes"]
+        assert rank["workspace_bytes"] == expected["workspace_bytes"]
+        assert rank["kv_committed_bytes"] == expected["kv_floor_bytes"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "",
+        "-np 2 --threads 3 --memory-limit 200MiB --swap-space 0.01 --kv-idle-seconds 0.5",
+        "-np 3 --gpu-memory-utilization 0.3 --kv-cache-policy fixed --max-num-seqs 2",
+    ],
+)
+def test_a_server_has_the_plans_own_bytes(serve, flags):
+    assert_serves_as_planned(serve(TINY, *flags.split()), plan(TINY, *flags.split()))
+
+
+@pytest.mark.parametrize("declared", [None, "float32"])
+def test_the_tensor_files_decide_the_type_if_they_are_at_hand(tmp_path, declared):
+    folder = with_config(tmp_path / "model", dtype=declared, torch_dtype=declared)
+    assert plan(folder)["ranks"] == plan(TINY)["ranks"]
+    (folder / "model.safetensors").unlink()
+    assert (plan(folder)["ranks"] == plan(TINY)["ranks"]) == (declared is None)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--no-enable-prefix-caching --enable-prefix-caching", True),
+        ("--enable-prefix-caching --no-enable-prefix-caching", False),
+    ],
+)
+def test_the_last_word_on_prefix_caching_reaches_the_workers(serve, pb, flags, expected):
+    server = serve(TINY, *flags.split())
+    request = pb.GenerateRequest(prompt_token_ids=range(100), sampling={"max_tokens": 1})
+    usages = [server.stub.Generate(request).usage for _ in range(2)]
+    assert (usages[1].prompt_tokens_details.cached_tokens > 0) == expected
+
+
+def assert_each_suggestion_serves(serve, pb, model, flags, expected):
+    refused = plan(model, *flags)
+    line = lockstep("serve", model, *flags, "--grpc-port", 0)
+    assert {suggestion["flags"][0] for suggestion in refused["suggestions"]} >= expected
+    for suggestion in refused["suggestions"]:
+        assert_refused(line, 3, suggestion["text"])
+        server = serve(model, *flags, *suggestion["flags"])
+        assert_serves_as_planned(server, plan(model, *flags, *suggestion["flags"]))
+        request = pb.GenerateRequest(prompt="Hi", sampling={"max_tokens": 2, "ignore_eos": True})
+        assert server.stub.Generate(request).usage.completion_tokens == 2
+        assert server.stop() == 0
+
+
+def test_each_suggestion_starts_and_serves(serve, pb, tmp_path):
+    model = with_config(tmp_path / "model", max_position_embeddings=32768)
+    flags = ("--max-model-len", 32768, "--max-num-seqs", 64)
+    smallest = plan(model, *flags, "--memory-limit", 1)["ranks"][0]
+    flags += ("--memory-limit", peak(smallest) - 4 * MIB)
+    expected = {"--max-model-len", "-np", "--memory-limit", "--max-num-batched-tokens"}
+    assert_each_suggestion_serves(serve, pb, model, flags, expected)
+
+
+def test_a_bare_worker_refuses_in_the_same_words():
+    flags = ("--max-model-len", "2k", "--kv-cache-memory-bytes", "1MiB")
+    launcher = lockstep("serve", TINY, *flags).stderr.removeprefix("lockstep: ")
+    worker = subprocess.run(
+        [WORKER, TINY, *flags, "--grpc-port=0"], capture_output=True, text=True, timeout=TIMEOUT
+    )
+    assert_refused(worker, 3, launcher.strip())
+    assert "use --kv-cache-memory-bytes" in launcher
+
+
+@pytest.mark.parametrize(("command", "exit_code"), [("plan --gpu H100", 0), ("serve", 3)])
+def test_only_the_config_is_fetched(tmp_path, command, exit_code):
+    hub = MockHub()
+    try:
+        config = (LLAMA / "config.json").read_bytes()
+        hub.publish({"config.json": config, "tokenizer.json": b"{}", "model.safetensors": b"x"})
+        env = {"PATH": os.environ["PATH"], "HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path)}
+        limit = ("--memory-limit", "1GiB") if exit_code else ()
+        result = lockstep(*command.split(), REPO, *limit, env=env)
+    finally:
+        hub.close()
+    assert result.returncode == exit_code, result.stderr
+    assert [path.name for path in tmp_path.glob("hub/*/snapshots/*/*")] == ["config.json"]
+
+
+@pytest.mark.skipif(not EMULATED.exists(), reason="built without the CUDA toolkit")
+class TestOnThisHostsGpus:
+    @pytest.fixture(autouse=True)
+    def gpus(self, monkeypatch):
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(EMULATED))
+        monkeypatch.setenv("LOCKSTEP_EMULATED_MEMORY", str(40 * GIB))
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+
+    def test_the_default_is_the_fewest_that_fit(self, monkeypatch):
+        assert [rank["device"] for rank in plan(GEMMA)["ranks"]] == ["Emulated GPU"] * 2
+        assert len(plan(LLAMA)["ranks"]) == 1
+        assert [rank["device"] for rank in plan(TINY, "--device", "cpu")["ranks"]] == ["cpu"]
+
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+        assert_refused(lockstep("serve", GEMMA), 3, "use -np 2 (with 1 more GPU)")
+        assert_refused(lockstep("plan", GEMMA, "-np", 2), 2, "only 1 can be seen")
+
+    def test_serve_starts_that_many(self, serve):
+        # The cache holds the context for two of the three KV heads.
+        flags = ("--max-model-len", 64, "--max-num-seqs", 2, "--max-num-batched-tokens", 32)
+        flags += ("--kv-cache-memory-bytes", "64KiB")
+        planned = plan(TINY, *flags)
+        assert len(planned["ranks"]) == 2
+        server = serve(TINY, *flags)
+        assert "taking 2 GPUs" in server.log
+        assert_serves_as_planned(server, planned)
