@@ -246,3 +246,18 @@ class TestOnThisHostsGpus:
         server = serve(TINY, *flags)
         assert "taking 2 GPUs" in server.log
         assert_serves_as_planned(server, planned)
+
+    def test_overhead_beyond_the_plan_comes_out_of_the_cache(self, serve, monkeypatch):
+        flags = ("--max-num-batched-tokens", 256, "--memory-limit", "1200MiB", "--enforce-eager")
+        (planned,) = plan(TINY, *flags)["ranks"]
+        monkeypatch.setenv("LOCKSTEP_EMULATED_CONTEXT", str(planned["overhead_bytes"] + 64 * MIB))
+        server = serve(TINY, *flags)
+        (rank,) = status(server)["ranks"]
+        assert "more overhead than planned" in server.log
+        assert rank["kv_ceiling_bytes"] <= planned["kv_ceiling_bytes"] - 64 * MIB
+        assert peak(rank) <= rank["budget_bytes"] == 1200 * MIB
+
+        monkeypatch.setenv("LOCKSTEP_EMULATED_CONTEXT", str(1200 * MIB))
+        refused = lockstep("serve", TINY, *flags, "--grpc-port", 0)
+        assert refused.returncode == 3
+        assert "where the plan allowed" in refused.stderr.splitlines()[-1]

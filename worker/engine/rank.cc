@@ -71,6 +71,12 @@ absl::StatusOr<std::unique_ptr<Rank>> Rank::Load(World& world, const std::filesy
 }
 
 absl::Status Rank::StartKeepingMemory() {
+  // Every rank comes to the same ceiling, or the same error, before any thread reads the plan.
+  const int planned_pages = job_.pool.ceiling_pages;
+  RETURN_IF_ERROR(LowerCeiling(job_, world_.AllGatherValue(backend_->memory().Measure())));
+  LOG_IF(WARNING, world_.rank() == 0 && job_.pool.ceiling_pages < planned_pages)
+      << "rank " << *job_.limiting_rank << " has more overhead than planned, so the KV ceiling is "
+      << job_.pool.ceiling_pages << " pages and not " << planned_pages;
   keeper_.emplace(job_, world_.rank(), backend_->memory());
   memory_reports_ = world_.AllGatherValue(keeper_->report());
   if (world_.rank() == 0) {
