@@ -173,6 +173,11 @@ def test_the_last_word_on_prefix_caching_reaches_the_workers(serve, pb, flags, e
     assert (usages[1].prompt_tokens_details.cached_tokens > 0) == expected
 
 
+def assert_answers(server, pb):
+    request = pb.GenerateRequest(prompt="Hi", sampling={"max_tokens": 2, "ignore_eos": True})
+    assert server.stub.Generate(request).usage.completion_tokens == 2
+
+
 def assert_each_suggestion_serves(serve, pb, model, flags, expected):
     refused = plan(model, *flags)
     line = lockstep("serve", model, *flags, "--grpc-port", 0)
@@ -181,8 +186,7 @@ def assert_each_suggestion_serves(serve, pb, model, flags, expected):
         assert_refused(line, 3, suggestion["text"])
         server = serve(model, *flags, *suggestion["flags"])
         assert_serves_as_planned(server, plan(model, *flags, *suggestion["flags"]))
-        request = pb.GenerateRequest(prompt="Hi", sampling={"max_tokens": 2, "ignore_eos": True})
-        assert server.stub.Generate(request).usage.completion_tokens == 2
+        assert_answers(server, pb)
         assert server.stop() == 0
 
 
@@ -247,7 +251,7 @@ class TestOnThisHostsGpus:
         assert "taking 2 GPUs" in server.log
         assert_serves_as_planned(server, planned)
 
-    def test_overhead_beyond_the_plan_comes_out_of_the_cache(self, serve, monkeypatch):
+    def test_overhead_beyond_the_plan_comes_out_of_the_cache(self, serve, pb, monkeypatch):
         flags = ("--max-num-batched-tokens", 256, "--memory-limit", "1200MiB", "--enforce-eager")
         (planned,) = plan(TINY, *flags)["ranks"]
         monkeypatch.setenv("LOCKSTEP_EMULATED_CONTEXT", str(planned["overhead_bytes"] + 64 * MIB))
@@ -256,6 +260,7 @@ class TestOnThisHostsGpus:
         assert "more overhead than planned" in server.log
         assert rank["kv_ceiling_bytes"] <= planned["kv_ceiling_bytes"] - 64 * MIB
         assert peak(rank) <= rank["budget_bytes"] == 1200 * MIB
+        assert_answers(server, pb)
 
         monkeypatch.setenv("LOCKSTEP_EMULATED_CONTEXT", str(1200 * MIB))
         refused = lockstep("serve", TINY, *flags, "--grpc-port", 0)

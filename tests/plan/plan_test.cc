@@ -322,11 +322,13 @@ TEST(LowerCeiling, GivesUpKvForOverheadThatWasNotPlanned) {
   const JobPlan planned = LlamaOn({{40 * kGiB}, {40 * kGiB}}).value();
   const Ledger& before = planned.ranks[1].ledger;
   JobPlan job = planned;
+  const RankPlan* const ranks = job.ranks.data();
   ASSERT_OK(LowerCeiling(job, {{{}, {.overhead_bytes = 1}}}));
   EXPECT_EQ(LedgerLines(job, {}), LedgerLines(planned, {}));
 
   ASSERT_OK(LowerCeiling(job, {{{}, {.overhead_bytes = before.overhead_bytes + kGiB}}}));
   ExpectSound(job);
+  EXPECT_EQ(job.ranks.data(), ranks);
   EXPECT_EQ(job.limiting_rank, 1);
   EXPECT_EQ(job.ranks[0].ledger.overhead_bytes, before.overhead_bytes);
   EXPECT_EQ(job.ranks[1].ledger.overhead_bytes, before.overhead_bytes + kGiB);

@@ -119,10 +119,13 @@ absl::Status LowerCeiling(JobPlan& job, std::span<const MeasuredMemory> measured
         FormatBytes(ledger.overhead_bytes), " on rank ", rank, ", where the plan allowed ",
         FormatBytes(job.ranks[rank].ledger.overhead_bytes), "; ", WayToFit(job, ceiling)));
   }
+  // In place, since the back end holds references into the plan.
   for (int rank = 0; rank < std::ssize(job.ranks); ++rank) {
-    lowered.ranks[rank].ledger.kv_ceiling_bytes = job.KvBytes(rank, ceiling);
+    job.ranks[rank].ledger = lowered.ranks[rank].ledger;
+    job.ranks[rank].ledger.kv_ceiling_bytes = job.KvBytes(rank, ceiling);
   }
-  job = std::move(lowered);
+  job.pool = lowered.pool;
+  job.limiting_rank = lowered.limiting_rank;
   return absl::OkStatus();
 }
 
