@@ -73,7 +73,7 @@ void BlockPool::SetCapacity(int num_pages) {
 std::vector<BlockId> BlockPool::Compact(int64_t max_assignments, std::vector<PageCopy>& copies) {
   const auto is_beyond = [&](int32_t page) { return page >= capacity(); };
   std::vector<BlockId> moved;
-  for (BlockId id = 0; id < std::ssize(blocks_); ++id) {
+  for (BlockId id = 0; id < std::ssize(blocks_) && !is_compact(); ++id) {
     Block& block = blocks_[id];
     if (std::ranges::none_of(block.pages, is_beyond)) continue;
     max_assignments -= std::ssize(block.pages) * std::max(block.num_holders, 1);

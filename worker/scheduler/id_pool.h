@@ -31,19 +31,25 @@ class IdPool {
 
   int Take() {
     CHECK_GT(num_free(), 0);
-    while (first_open_word_ < std::ssize(used_) && ~used_[first_open_word_] == 0)
-      ++first_open_word_;
-    if (first_open_word_ == std::ssize(used_)) used_.push_back(0);
-    const int id = first_open_word_ * kWordBits + std::countr_one(used_[first_open_word_]);
-    used_[first_open_word_] |= Bit(id);
+    const auto open = std::ranges::find_if(full_, [](uint64_t bits) { return ~bits != 0; });
+    const int high = static_cast<int>(open - full_.begin());
+    if (open == full_.end()) {
+      full_.push_back(0);
+      used_.resize(used_.size() + kWordBits);
+    }
+    const int word = high * kWordBits + std::countr_one(full_[high]);
+    const int id = word * kWordBits + std::countr_one(used_[word]);
+    used_[word] |= Bit(id);
+    if (~used_[word] == 0) full_[high] |= Bit(word);
     ++num_used_;
     return id;
   }
 
   void Return(int id) {
     CHECK(IsUsed(id)) << id << " was returned twice";
-    used_[id / kWordBits] &= ~Bit(id);
-    first_open_word_ = std::min(first_open_word_, id / kWordBits);
+    const int word = id / kWordBits;
+    used_[word] &= ~Bit(id);
+    full_[word / kWordBits] &= ~Bit(word);
     --num_used_;
     if (id >= limit_) --num_beyond_;
   }
@@ -54,8 +60,8 @@ class IdPool {
   static uint64_t Bit(int id) { return uint64_t{1} << (id % kWordBits); }
   bool IsUsed(int id) const { return (used_[id / kWordBits] & Bit(id)) != 0; }
 
-  std::vector<uint64_t> used_;
-  int first_open_word_ = 0;  // All before it are full.
+  std::vector<uint64_t> used_;  // A bit for each id.
+  std::vector<uint64_t> full_;  // A bit for each word of those.
   int limit_;
   int num_used_ = 0;
   int num_beyond_ = 0;

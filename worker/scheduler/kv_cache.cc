@@ -11,34 +11,32 @@ KvCache::KvCache(KvLayout layout, int num_slots, const KvPool& pool)
       swap_(pool.swap_pages),
       holdings_(num_slots, std::vector<Holding>(num_kinds())) {}
 
-// Full attention needs every block of a prefix, and sliding attention only its last window. So a
-// missing block rules out some lengths, and only sometimes all that are longer.
+// Full attention, which is the first kind, needs every block of a prefix. Sliding attention needs
+// only its last window: a block missing there cuts the prefix, and so moves the window back.
 int KvCache::NumTokensKept(const KvTrail& trail, int max_cached_tokens) const {
-  const int max_blocks =
-      std::min(max_cached_tokens / kBlockTokens, static_cast<int>(trail.digests.size()));
-  std::array<int, 2> last_missing = {-1, -1};
-  int longest = trail.num_swapped_tokens;
-  for (int block = 0; block < max_blocks; ++block) {
-    const int length = (block + 1) * kBlockTokens;
-    bool is_whole = true;
-    for (int kind = 0; kind < num_kinds(); ++kind) {
-      if (!blocks_.Find(kind, trail.digests[block])) last_missing[kind] = block;
-      if (last_missing[kind] >= BlocksKept(kind, max_blocks * kBlockTokens).begin) return longest;
-      is_whole = is_whole && last_missing[kind] < BlocksKept(kind, length).begin;
+  int end = std::min(max_cached_tokens / kBlockTokens, static_cast<int>(trail.digests.size()));
+  for (int kind = 0; kind < num_kinds(); ++kind) {
+    Range unchecked = BlocksKept(kind, end * kBlockTokens);
+    while (unchecked.size() > 0) {
+      int block = unchecked.begin;
+      while (block < unchecked.end && blocks_.Find(kind, trail.digests[block])) ++block;
+      if (block < unchecked.end) end = block;
+      unchecked = {BlocksKept(kind, end * kBlockTokens).begin, unchecked.begin};
     }
-    if (is_whole) longest = std::max(longest, length);
   }
-  return longest;
+  return std::max(end * kBlockTokens, trail.num_swapped_tokens);
 }
 
-int KvCache::NumPagesShared(const KvTrail& trail, int num_tokens_kept) const {
+int KvCache::NumPagesToStart(const KvTrail& trail, Range positions) const {
   int num_pages = 0;
   for (int kind = 0; kind < num_kinds(); ++kind) {
-    const Range kept = BlocksKept(kind, num_tokens_kept);
-    for (int block = kept.begin; block < kept.end; ++block) {
-      const std::optional<BlockId> id = FindCached(kind, block, trail, num_tokens_kept);
-      if (id && blocks_.is_live(*id)) num_pages += PagesPerBlock(kind);
+    const Range needed = FirstGroup(kind).BlocksFor(positions);
+    int num_blocks = needed.size();
+    for (int block = needed.begin; block < positions.begin / kBlockTokens; ++block) {
+      const std::optional<BlockId> id = FindCached(kind, block, trail, positions.begin);
+      if (id && blocks_.is_live(*id)) --num_blocks;
     }
+    num_pages += PagesPerBlock(kind) * std::min(num_blocks, FirstGroup(kind).num_entries);
   }
   return num_pages;
 }

@@ -41,10 +41,11 @@ class KvCache {
   // The position from which it could go on. Cached prefixes count up to `max_cached_tokens`.
   int NumTokensKept(const KvTrail& trail, int max_cached_tokens) const;
 
-  // Of the pages behind those tokens, how many are live already and so cost nothing.
-  int NumPagesShared(const KvTrail& trail, int num_tokens_kept) const;
+  // The most pages that it would take to go on from there through `positions`. Those that are live
+  // already cost nothing.
+  int NumPagesToStart(const KvTrail& trail, Range positions) const;
 
-  // Gives an empty slot those tokens' KV. The pages for it must be available.
+  // Gives an empty slot the kept tokens' KV. The pages for it must be available.
   void Restore(int slot, int num_tokens_kept, KvTrail& trail, StepPlan& plan);
 
   // Running it.

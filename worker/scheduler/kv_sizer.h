@@ -24,8 +24,11 @@ struct ResizeProgress {
 
 class KvSizer {
  public:
-  // After growth has failed, the cache counts as full for this long.
+  // After growth has failed, the cache counts as full at that size for this long.
   static constexpr absl::Duration kRetryDelay = absl::Seconds(1);
+
+  // A shrink can cost every stream a step, so a falling load is followed in at most this many.
+  static constexpr int kShrinksPerIdleTime = 8;
 
   KvSizer(const KvPool& pool, absl::Duration idle_time);
 
@@ -55,8 +58,10 @@ class KvSizer {
   std::deque<Demand> peaks_;  // Ever later and ever smaller.
   int committed_;
   int ordered_;
+  int reach_;  // Where growth last failed, until it has got further. Otherwise the ceiling.
   bool has_open_order_ = false;
   absl::Time retry_at_ = absl::InfinitePast();
+  absl::Time pause_until_ = absl::InfinitePast();
 };
 
 }  // namespace lockstep

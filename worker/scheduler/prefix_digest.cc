@@ -1,6 +1,7 @@
 #include "worker/scheduler/prefix_digest.h"
 
 #include <algorithm>
+#include <array>
 
 #include <glog/logging.h>
 #include <openssl/evp.h>

@@ -14,6 +14,7 @@ Scheduler::Scheduler(const StepLimits& limits, const KvLayout& layout, const KvP
       ceiling_pages_(pool.ceiling_pages),
       caches_prefixes_(caches_prefixes),
       cache_(layout, limits.max_num_seqs, pool),
+      reach_pages_(pool.floor_pages),
       slots_(limits.max_num_seqs) {
   CHECK_LE(layout.PagesFor(limits.max_model_len), ceiling_pages_)
       << "a valid request could wait for ever";
@@ -24,15 +25,18 @@ void Scheduler::Add(RequestId id, Request request) {
 }
 
 bool Scheduler::Remove(RequestId id) {
-  if (auto node = running_.extract(id)) {
-    ReleaseSlot(node.mapped());
-    return true;
+  const auto node = (running_.contains(id) ? running_ : waiting_).extract(id);
+  if (!node) return false;
+  Sequence& sequence = node.mapped();
+  if (sequence.slot >= 0) ReleaseSlot(sequence);
+  cache_.DropSwap(sequence.trail);
+  if (sequence.num_steps_in_flight == 0) return true;
+  for (Step& step : in_flight_) {
+    for (Step::Part& part : step.parts) {
+      if (part.id == id) part.sequence = nullptr;
+    }
   }
-  if (auto node = waiting_.extract(id)) {
-    cache_.DropSwap(node.mapped().trail);
-    return true;
-  }
-  return false;
+  return true;
 }
 
 bool Scheduler::Plan(StepPlan& plan, std::vector<RequestUpdate>& updates) {
@@ -52,6 +56,11 @@ bool Scheduler::Plan(StepPlan& plan, std::vector<RequestUpdate>& updates) {
 
 // Returns false if any of them was short of pages, since then there are none for a newcomer.
 bool Scheduler::AdvanceRunning(Draft& draft) {
+  // Steps run in order, so one whose last step is in flight has no more need of its pages.
+  for (const auto& [id, sequence] : running_) {
+    if (sequence.fully_planned) cache_.Release(sequence.slot);
+  }
+  draft.step.parts.reserve(running_.size() + 1);
   bool had_enough = true;
   for (auto next = running_.begin(); next != running_.end() && RowsLeft(draft) > 0;) {
     if (next->second.fully_planned || Advance(*next, draft)) {
@@ -81,22 +90,21 @@ bool Scheduler::AdmitOldest(Draft& draft) {
   Sequence& sequence = waiting_.begin()->second;
   if (sequence.num_steps_in_flight > 0) return false;  // It needs the values of its last samples.
 
-  if (caches_prefixes_) ExtendDigests(sequence.tokens, sequence.trail.digests);
-  const int num_kept = cache_.NumTokensKept(sequence.trail, sequence.MaxCachedTokens());
-  const int num_pages_taken = cache_.blocks().num_live() + draft.num_pages_promised -
-                              cache_.NumPagesShared(sequence.trail, num_kept);
-  const int capacity = cache_.blocks().capacity();
-  const KvLayout& layout = cache_.layout();
-  if (num_pages_taken + layout.PagesFor(sequence.length) >
-      (can_grow_ ? ceiling_pages_ : capacity)) {
-    if (!running_.empty()) return false;
+  const Range rest = PositionsLeft(sequence);
+  const int num_kept = rest.begin;
+  const int num_pages_taken = cache_.blocks().num_live() + draft.num_pages_promised;
+  if (num_pages_taken + cache_.NumPagesToStart(sequence.trail, rest) > reach_pages_) {
+    if (!running_.empty() || can_grow_) return false;
     EndForLackOfMemory(*waiting_.begin(), draft);
     return true;
   }
   // Its first chunk's pages must be there already.
   StepPlan& plan = draft.plan;
-  const Range first_chunk = {num_kept, std::min(sequence.length, num_kept + RowsLeft(draft))};
-  if (num_pages_taken + layout.PagesAt(first_chunk) > capacity) return false;
+  const Range first_chunk = {num_kept, std::min(rest.end, num_kept + RowsLeft(draft))};
+  if (num_pages_taken + cache_.NumPagesToStart(sequence.trail, first_chunk) >
+      cache_.blocks().capacity()) {
+    return false;
+  }
   if (std::ssize(plan.restored_tokens) + num_kept > limits_.max_restored_tokens()) return false;
 
   sequence.slot = slots_.Take();
@@ -129,7 +137,7 @@ bool Scheduler::Advance(Queue::value_type& entry, Draft& draft) {
   std::vector<FilledBlock>& filled = draft.step.filled;
   const size_t num_filled_before = filled.size();
   if (caches_prefixes_) cache_.MarkFilled(chunk, filled);
-  draft.step.parts.push_back({id, sequence.Plan(chunk.positions, draft.plan),
+  draft.step.parts.push_back({id, &sequence, sequence.Plan(chunk.positions, draft.plan),
                               static_cast<int>(filled.size() - num_filled_before)});
   draft.num_pages_promised += NumPagesAhead(sequence);
   if (!decodes) totals_.num_prefilled_tokens += chunk.positions.size();
@@ -175,11 +183,10 @@ int Scheduler::NumPagesAhead(const Sequence& sequence) const {
                                 std::min(sequence.length + kBlockTokens, sequence.final_length));
 }
 
-Sequence* Scheduler::Find(RequestId id) {
-  for (Queue* queue : {&running_, &waiting_}) {
-    if (const auto found = queue->find(id); found != queue->end()) return &found->second;
-  }
-  return nullptr;
+// What a waiting sequence would have to compute, if it started now.
+Range Scheduler::PositionsLeft(Sequence& sequence) const {
+  if (caches_prefixes_) ExtendDigests(sequence.tokens, sequence.trail.digests);
+  return {cache_.NumTokensKept(sequence.trail, sequence.MaxCachedTokens()), sequence.length};
 }
 
 void Scheduler::Commit(std::span<const ReadoutResult> results,
@@ -190,9 +197,8 @@ void Scheduler::Commit(std::span<const ReadoutResult> results,
     CHECK_LE(count, rest.size());
     return std::exchange(rest, rest.subspan(count)).first(count);
   };
-  for (const auto& [id, promise, num_filled] : in_flight_.front().parts) {
+  for (const auto& [id, sequence, promise, num_filled] : in_flight_.front().parts) {
     const std::span<const ReadoutResult> own_results = take(results, promise.num_results());
-    Sequence* sequence = Find(id);
     if (sequence && num_filled > 0) ExtendDigests(sequence->tokens, sequence->trail.digests);
     cache_.Publish(take(filled, num_filled), sequence ? &sequence->trail : nullptr);
     if (sequence == nullptr) continue;
@@ -219,23 +225,32 @@ EngineLoad Scheduler::load() const {
   return load;
 }
 
-int64_t Scheduler::NumPagesWanted() const {
+// Of the queue, this counts as much as would fill two steps, as if none of it were cached: requests
+// that hit leave their rows to others behind them. Only a longer prompt is worth looking up.
+int64_t Scheduler::NumPagesWanted() {
   int64_t num_pages = cache_.blocks().num_live();
-  for (const auto& [id, sequence] : running_) num_pages += NumPagesAhead(sequence);
-
+  int num_rows = 2 * limits_.max_num_tokens;
+  for (const auto& [id, sequence] : running_) {
+    num_pages += NumPagesAhead(sequence);
+    num_rows -= sequence.length - sequence.num_computed;
+  }
   int num_slots = slots_.num_free();
-  int64_t num_rows = 2 * limits_.max_num_tokens;
-  for (auto next = waiting_.begin(); next != waiting_.end() && num_slots > 0 && num_rows > 0;
-       ++next, --num_slots) {
-    num_pages += cache_.layout().PagesFor(next->second.length);
-    num_rows -= next->second.length;
+  for (auto& [id, sequence] : waiting_) {
+    if (num_slots-- == 0 || num_rows <= 0) break;
+    int num_own = cache_.layout().PagesFor(std::min(sequence.length, num_rows));
+    if (sequence.length > num_rows && num_pages + num_own < ceiling_pages_) {
+      num_own = std::max(num_own, cache_.NumPagesToStart(sequence.trail, PositionsLeft(sequence)));
+    }
+    num_pages += num_own;
+    num_rows -= sequence.length;
   }
   return num_pages;
 }
 
-void Scheduler::SetCapacity(int num_pages, bool can_grow) {
+void Scheduler::SetCapacity(int num_pages, int reach_pages, bool can_grow) {
   if (num_pages < cache_.blocks().capacity()) num_steps_beyond_capacity_ = totals_.num_steps;
   cache_.SetCapacity(num_pages);
+  reach_pages_ = reach_pages;
   can_grow_ = can_grow;
 }
 

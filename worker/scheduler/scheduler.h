@@ -26,6 +26,8 @@ namespace lockstep {
 
 class Scheduler {
  public:
+  using Queue = std::map<RequestId, Sequence>;  // Oldest first.
+
   // The cache starts at the pool's floor, and stays there unless SetCapacity is called.
   Scheduler(const StepLimits& limits, const KvLayout& layout, const KvPool& pool,
             bool caches_prefixes);
@@ -46,26 +48,28 @@ class Scheduler {
   void Commit(std::span<const ReadoutResult> results, std::vector<RequestUpdate>& updates);
 
   int num_steps_in_flight() const { return static_cast<int>(in_flight_.size()); }
+  const Queue& running() const { return running_; }
+  const Queue& waiting() const { return waiting_; }
   EngineLoad load() const;
 
   // The pages that live requests hold, and those that they will take in the next steps. Cached
   // prefixes do not count.
-  int64_t NumPagesWanted() const;
+  int64_t NumPagesWanted();
 
   // Lets steps use the first `num_pages`, which are enough for the live requests' blocks. With
   // `can_grow`, the caller undertakes to provide the pages that are wanted, or to withdraw that.
-  void SetCapacity(int num_pages, bool can_grow);
+  // No sequence is admitted in the hope of more than `reach_pages`.
+  void SetCapacity(int num_pages, int reach_pages, bool can_grow);
 
   // Whether no block lies beyond the capacity, and no step in flight touches a page there.
   bool is_within_capacity() const;
 
  private:
-  using Queue = std::map<RequestId, Sequence>;  // Oldest first.
-
   // A step in flight.
   struct Step {
     struct Part {
       RequestId id;
+      Sequence* sequence;  // Null once it has been removed.
       Promise promise;
       int num_filled;
     };
@@ -87,14 +91,15 @@ class Scheduler {
   void PreemptYoungest(StepPlan& plan);
   void EndForLackOfMemory(const Queue::value_type& entry, Draft& draft);
   void ReleaseSlot(Sequence& sequence);
+  Range PositionsLeft(Sequence& sequence) const;
   int NumPagesAhead(const Sequence& sequence) const;
   int RowsLeft(const Draft& draft) const { return limits_.max_num_tokens - draft.plan.num_rows(); }
-  Sequence* Find(RequestId id);
 
   const StepLimits limits_;
   const int ceiling_pages_;
   const bool caches_prefixes_;
   KvCache cache_;
+  int reach_pages_;
   bool can_grow_ = false;
   int64_t num_steps_beyond_capacity_ = 0;  // No later step touches a page beyond it.
   IdPool slots_;
