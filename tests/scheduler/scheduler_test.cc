@@ -1,216 +1,272 @@
+// What a user would notice, one example at a time. simulation_test.cc covers the combinations.
+
 #include "worker/scheduler/scheduler.h"
 
 #include <deque>
 #include <map>
-#include <random>
+#include <numeric>
+#include <set>
 
-#include <glog/logging.h>
 #include <gmock/gmock.h>
+
+#include "worker/scheduler/kv_sizer.h"
 
 namespace lockstep {
 namespace {
 
 using enum LayerKind;
+using testing::ElementsAre;
 
-constexpr int kVocabSize = 50;
+constexpr absl::Duration kStepTime = absl::Milliseconds(10);
 
-// A model whose next token depends on the whole history.
-uint64_t Extend(uint64_t state, TokenId token) { return (state + token + 1) * 0x9e3779b97f4a7c15; }
-TokenId NextToken(uint64_t state) { return static_cast<TokenId>((state >> 32) % kVocabSize); }
+// Texts of different names have nothing in common, and one of the same name starts like a longer.
+std::vector<TokenId> Text(char name, int length) {
+  std::vector<TokenId> tokens(length);
+  std::iota(tokens.begin(), tokens.end(), name << 16);
+  return tokens;
+}
 
-// Executes plans as a back end would. Its KV is each position's state, so it notices a page that
-// was freed too early or given to two sequences.
-class FakeRank {
+std::vector<TokenId> operator+(std::vector<TokenId> left, const std::vector<TokenId>& right) {
+  left.insert(left.end(), right.begin(), right.end());
+  return left;
+}
+
+// A scheduler whose model always says 0, and whose memory comes within a step.
+class Server {
  public:
-  FakeRank(const StepLimits& limits, KvLayout layout, int num_pages)
-      : layout_(std::move(layout)),
-        table_(layout_.TableSize()),
-        pages_(num_pages),
-        tokens_(limits.max_num_seqs, std::vector<TokenId>(limits.max_model_len)),
-        states_(limits.max_num_seqs, std::vector<uint64_t>(limits.max_model_len)) {}
-
-  std::vector<ReadoutResult> Run(const StepPlan& plan) {
-    for (const auto& [index, page] : plan.pages) table_.at(index) = page;
-    std::vector<std::pair<int, int>> places;
-    for (const auto& [slot, positions] : plan.chunks) {
-      for (int position = positions.begin; position < positions.end; ++position) {
-        const TokenId input = plan.tokens.at(places.size());
-        if (input != kSampled) tokens_[slot].at(position) = input;
-        const uint64_t before = position > 0 ? states_[slot][position - 1] : 0;
-        states_[slot][position] = Extend(before, tokens_[slot][position]);
-        for (const auto& group : layout_.groups())
-          Cached(slot, group, position) = Key(slot, group, position);
-        places.emplace_back(slot, position);
-      }
-    }
-    for (const Chunk& chunk : plan.chunks) CheckVisibleKeys(chunk);
-
-    std::vector<ReadoutResult> results;
-    for (const Readout& readout : plan.readouts) {
-      const auto [slot, position] = places.at(readout.row);
-      TokenId token = readout.target;
-      if (token == kSampled)
-        token = tokens_[slot].at(position + 1) = NextToken(states_[slot][position]);
-      results.push_back({.finite = true, .chosen = {token, static_cast<float>(position)}});
-    }
-    return results;
-  }
-
- private:
-  uint64_t& Cached(int slot, const KvLayout::Group& group, int position) {
-    const int64_t page = table_[layout_.TableIndex(slot, group, position / kBlockTokens)];
-    return pages_.at(page)[position % kBlockTokens];
-  }
-  uint64_t Key(int slot, const KvLayout::Group& group, int position) const {
-    return states_[slot][position] + group.first_entry;
-  }
-
-  void CheckVisibleKeys(const Chunk& chunk) {
-    for (const auto& group : layout_.groups()) {
-      const int first = std::max(chunk.positions.begin + 1 - group.window, 0);
-      for (int key = first; key < chunk.positions.end; ++key) {
-        if (Cached(chunk.slot, group, key) != Key(chunk.slot, group, key)) FAIL() << "lost KV";
-      }
-    }
-  }
-
-  KvLayout layout_;
-  std::vector<int64_t> table_;
-  std::vector<std::array<uint64_t, kBlockTokens>> pages_;
-  std::vector<std::vector<TokenId>> tokens_;
-  std::vector<std::vector<uint64_t>> states_;
-};
-
-// What a request's client should hear: (token, the position that predicted it) for each.
-std::vector<std::pair<TokenId, float>> Expected(const Request& request, int max_model_len) {
-  std::vector<std::pair<TokenId, float>> heard;
-  uint64_t state = 0;
-  int length = 0;
-  for (const TokenId token : request.prompt) {
-    if (length > 0 && request.num_prompt_top_logprobs) heard.emplace_back(token, length - 1);
-    state = Extend(state, token);
-    ++length;
-  }
-  const int end = request.max_tokens ? length + *request.max_tokens : max_model_len;
-  for (; length < end; ++length) {
-    const TokenId token = heard.emplace_back(NextToken(state), length - 1).first;
-    if (std::ranges::count(request.stop_token_ids, token) > 0) break;
-    state = Extend(state, token);
-  }
-  return heard;
-}
-
-// Draws a model, limits, a pipeline depth, arrivals and cancellations from the seed. Returns the
-// number of preemptions.
-int64_t Simulate(int seed) {
-  std::mt19937 random(seed);
-  const auto draw = [&](int low, int high) {
-    return std::uniform_int_distribution(low, high)(random);
+  struct Options {
+    std::vector<LayerKind> layers = {kFull};
+    int window = 0;
+    int max_model_len = 4096;
+    KvPool pool = {1000, 1000};
+    bool caches_prefixes = true;
+    int pipeline_depth = 1;
+    absl::Duration idle_time = absl::Seconds(10);
   };
-  const StepLimits limits = {draw(8, 160), draw(1, 6), draw(1, 70)};
-  const std::vector<LayerKind> models[] = {{kFull}, {kSliding}, {kSliding, kSliding, kFull}};
-  const KvLayout layout(models[draw(0, 2)], draw(1, 70), limits);
-  const int num_pages = layout.PagesFor(limits.max_model_len) + draw(0, 6);
-  const size_t depth = draw(1, 3);
-  Scheduler scheduler(limits, layout, {num_pages, num_pages}, false);
-  FakeRank rank(limits, layout, num_pages);
 
-  std::map<RequestId, std::deque<std::pair<TokenId, float>>> awaited;
-  std::deque<std::vector<ReadoutResult>> in_flight;
-  StepPlan plan;
-  for (RequestId next_id = 0; next_id < 12 || !awaited.empty() || !in_flight.empty();) {
-    while (next_id < 12 && (awaited.empty() || draw(0, 3) == 0)) {
-      Request request = {.prompt = std::vector<TokenId>(draw(1, limits.max_model_len - 1))};
-      for (TokenId& token : request.prompt) token = draw(0, kVocabSize - 1);
-      const int room = limits.max_model_len - static_cast<int>(request.prompt.size());
-      if (draw(0, 3) > 0) request.max_tokens = draw(0, 5) == 0 ? 0 : draw(1, room);
-      if (draw(0, 2) == 0) request.stop_token_ids = {7, 3};
-      if (draw(0, 2) == 0) request.num_prompt_top_logprobs = 0;
-      const auto expected = Expected(request, limits.max_model_len);
-      awaited[next_id].assign(expected.begin(), expected.end());
-      scheduler.Add(next_id++, request);
-    }
-    if (draw(0, 40) == 0) {
-      const RequestId id = draw(0, 11);
-      EXPECT_EQ(scheduler.Remove(id), awaited.erase(id) == 1);
-    }
+  explicit Server(const Options& options)
+      : pipeline_depth_(options.pipeline_depth),
+        limits_{.max_model_len = options.max_model_len, .max_num_seqs = 4, .max_num_tokens = 64},
+        scheduler_(limits_, {options.layers, options.window, limits_}, options.pool,
+                   options.caches_prefixes),
+        sizer_(options.pool, options.idle_time) {}
+
+  RequestId Add(std::vector<TokenId> prompt, int max_tokens = 1) {
+    scheduler_.Add(next_id_, {.prompt = std::move(prompt), .max_tokens = max_tokens});
+    return next_id_++;
+  }
+
+  // Returns the sizes of the chunks that it launches.
+  std::vector<int> Step() {
+    now_ += kStepTime;
+    if (sizer_.has_open_order()) sizer_.Report({std::min(order_, spare_pages_), true}, now_);
+    order_ = sizer_.Update(scheduler_, now_).value_or(order_);
+    peak_pages_ = std::max(peak_pages_, sizer_.num_committed_pages());
 
     std::vector<RequestUpdate> updates;
-    if (scheduler.Plan(plan, updates)) {
-      EXPECT_LE(plan.num_rows(), limits.max_num_tokens);
-      EXPECT_LE(plan.chunks.size(), limits.max_num_seqs);
-      in_flight.push_back(rank.Run(plan));
-      if (in_flight.size() < depth) continue;
+    const bool planned = scheduler_.Plan(plan_, updates);
+    if (planned) results_.emplace_back(plan_.readouts.size(), ReadoutResult{.finite = true});
+    if (std::ssize(results_) >= (planned ? pipeline_depth_ : 1)) {
+      scheduler_.Commit(results_.front(), updates);
+      results_.pop_front();
     }
-    if (in_flight.empty()) {
-      CHECK(awaited.empty()) << "stuck with seed " << seed;
-      continue;
-    }
-    scheduler.Commit(in_flight.front(), updates);
-    in_flight.pop_front();
-    for (const RequestUpdate& update : updates) {
-      auto& rest = awaited.at(update.id);
-      for (const auto* tokens : {&update.prompt, &update.output}) {
-        for (const ScoredToken& scored : *tokens) {
-          CHECK(!rest.empty() && rest.front() == std::pair(scored.token, scored.logprob))
-              << "seed " << seed;
-          rest.pop_front();
-        }
-      }
-      if (!update.finish) continue;
-      EXPECT_TRUE(rest.empty());
-      awaited.erase(update.id);
-    }
-  }
-  EXPECT_EQ(scheduler.load().num_kv_pages_used, 0);
-  return scheduler.load().num_preemptions;
-}
-
-TEST(Scheduler, EveryRequestGetsItsOwnAnswerWhateverHappens) {
-  int64_t num_preemptions = 0;
-  for (int seed = 0; seed < 800 && !HasFailure(); ++seed) {
-    SCOPED_TRACE(seed);
-    num_preemptions += Simulate(seed);
-  }
-  EXPECT_GT(num_preemptions, 100);
-}
-
-class Steps : public testing::Test {
- protected:
-  static constexpr StepLimits kLimits = {
-      .max_model_len = 4096, .max_num_seqs = 4, .max_num_tokens = 64};
-
-  // The sizes of the next step's chunks.
-  std::vector<int> Step(Scheduler& scheduler) {
-    std::vector<RequestUpdate> updates;
-    if (!scheduler.Plan(plan_, updates)) return {};
-    scheduler.Commit(std::vector<ReadoutResult>(plan_.readouts.size(), {.finite = true}), updates);
+    for (const RequestUpdate& update : updates) last_updates_[update.id] = update;
     std::vector<int> sizes;
     for (const Chunk& chunk : plan_.chunks) sizes.push_back(chunk.positions.size());
     return sizes;
   }
 
+  void Run(absl::Duration time) {
+    for (const absl::Time end = now_ + time; now_ < end;) Step();
+  }
+
+  const RequestUpdate& Finish(RequestId id) {
+    while (!last_updates_[id].finish) Step();
+    return last_updates_[id];
+  }
+
+  int CachedTokensOf(std::vector<TokenId> prompt) {
+    return Finish(Add(std::move(prompt))).num_cached_tokens;
+  }
+
+  // Growth fails beyond this.
+  void SpareOnly(int num_pages) { spare_pages_ = num_pages; }
+
+  EngineLoad load() const { return scheduler_.load(); }
+  int peak_pages() const { return peak_pages_; }
+
+ private:
+  const int pipeline_depth_;
+  const StepLimits limits_;
+  Scheduler scheduler_;
+  KvSizer sizer_;
+  absl::Time now_;
+  int order_ = 0;
+  int spare_pages_ = 1 << 30;
+  int peak_pages_ = 0;
+  RequestId next_id_ = 0;
   StepPlan plan_;
+  std::deque<std::vector<ReadoutResult>> results_;
+  std::map<RequestId, RequestUpdate> last_updates_;
 };
 
-TEST_F(Steps, RunningSequencesDecodeWhileALongPromptPrefills) {
-  Scheduler scheduler(kLimits, KvLayout({kFull}, 0, kLimits), {1000, 1000}, false);
-  scheduler.Add(1, {.prompt = {1, 2}});
-  EXPECT_THAT(Step(scheduler), testing::ElementsAre(2));
-  scheduler.Add(2, {.prompt = std::vector<TokenId>(130)});
-  scheduler.Add(3, {.prompt = {1, 2, 3}});
-  EXPECT_THAT(Step(scheduler), testing::ElementsAre(1, 63));
-  EXPECT_THAT(Step(scheduler), testing::ElementsAre(1, 63));
-  EXPECT_THAT(Step(scheduler), testing::ElementsAre(1, 4, 3));
-  EXPECT_THAT(Step(scheduler), testing::ElementsAre(1, 1, 1));
+TEST(Batching, StreamsDecodeWhileALongPromptPrefills) {
+  Server server({});
+  server.Add(Text('a', 2), 100);
+  EXPECT_THAT(server.Step(), ElementsAre(2));
+  server.Add(Text('b', 130), 100);
+  server.Add(Text('c', 3), 100);
+  EXPECT_THAT(server.Step(), ElementsAre(1, 63));
+  EXPECT_THAT(server.Step(), ElementsAre(1, 63));
+  EXPECT_THAT(server.Step(), ElementsAre(1, 4, 3));
+  EXPECT_THAT(server.Step(), ElementsAre(1, 1, 1));
 }
 
-TEST_F(Steps, SlidingLayersKeepOnlyTheirWindow) {
-  Scheduler scheduler(kLimits, KvLayout({kSliding, kFull}, 64, kLimits), {1000, 1000}, false);
-  scheduler.Add(1, {.prompt = std::vector<TokenId>(3200)});
-  for (int step = 0; step < 51; ++step) Step(scheduler);
+TEST(Batching, SlidingLayersKeepOnlyTheirWindow) {
+  Server server({.layers = {kSliding, kFull}, .window = 64});
+  server.Add(Text('a', 3200), 100);
+  server.Run(51 * kStepTime);
   // Position 3200 is in block 100, and its window starts in block 98.
-  EXPECT_EQ(scheduler.load().num_kv_pages_used, 101 + 3);
+  EXPECT_EQ(server.load().num_kv_pages_used, 101 + 3);
+}
+
+TEST(PrefixCache, HitsEveryWholeBlockOfASharedPrefix) {
+  Server server({});
+  EXPECT_EQ(server.CachedTokensOf(Text('a', 2000) + Text('b', 50)), 0);
+  EXPECT_EQ(server.CachedTokensOf(Text('a', 2000) + Text('c', 50)), 62 * 32);
+  EXPECT_EQ(server.load().num_prefilled_tokens, 2050 + 66);
+}
+
+TEST(PrefixCache, LeavesTheLastTokenToCompute) {
+  Server server({});
+  server.CachedTokensOf(Text('a', 96));
+  EXPECT_EQ(server.CachedTokensOf(Text('a', 96)), 64);
+  EXPECT_EQ(server.CachedTokensOf(Text('a', 97)), 96);
+}
+
+TEST(PrefixCache, HitsAnEarlierAnswer) {
+  Server server({});
+  server.Finish(server.Add(Text('a', 10), 90));
+  EXPECT_EQ(server.CachedTokensOf(Text('a', 10) + std::vector<TokenId>(90) + Text('b', 40)), 96);
+}
+
+TEST(PrefixCache, EvictsTheLongestUnusedPrefixFromItsEnd) {
+  Server server({.max_model_len = 256, .pool = {10, 10}});
+  server.CachedTokensOf(Text('a', 129));  // Each leaves four blocks.
+  server.CachedTokensOf(Text('b', 129));
+  server.CachedTokensOf(Text('a', 129));
+  server.CachedTokensOf(Text('c', 128));  // Two pages are free, so two blocks must go.
+  EXPECT_EQ(server.CachedTokensOf(Text('b', 97)), 64);
+  server.CachedTokensOf(Text('d', 1));
+  EXPECT_EQ(server.CachedTokensOf(Text('c', 129)), 128);
+}
+
+TEST(PrefixCache, ASlidingModelNeedsTheLastWindowOfAHit) {
+  for (const auto& [num_pages, expected] : {std::pair(40, 160), std::pair(26, 0)}) {
+    Server server({.layers = {kSliding, kFull},
+                   .window = 64,
+                   .max_model_len = 660,
+                   .pool = {num_pages, num_pages}});
+    // Its 20 blocks of full attention all stay. The sliding ones get what room is left.
+    server.CachedTokensOf(Text('a', 640));
+    EXPECT_EQ(server.CachedTokensOf(Text('a', 639)), 608);
+    EXPECT_EQ(server.CachedTokensOf(Text('a', 170)), expected);
+  }
+}
+
+// The window has moved past those blocks before the step that filled them is committed.
+TEST(PrefixCache, ASlidingModelHitsMidPromptAtDepthTwo) {
+  Server server({.layers = {kSliding, kFull}, .window = 16, .pipeline_depth = 2});
+  server.CachedTokensOf(Text('a', 1000));
+  EXPECT_EQ(server.CachedTokensOf(Text('a', 300) + Text('b', 10)), 288);
+}
+
+TEST(Resizing, AHotPrefixSurvivesAShrink) {
+  Server server({.pool = {.floor_pages = 16, .ceiling_pages = 200}});
+  server.Add(Text('a', 3000), 50);
+  server.Finish(server.Add(Text('b', 321)));  // Beside the first, so in pages beyond the floor.
+  for (int second = 0; second < 12; ++second) {
+    server.Run(absl::Seconds(1));
+    EXPECT_EQ(server.CachedTokensOf(Text('b', 321)), 320);
+  }
+  EXPECT_GT(server.peak_pages(), 100);
+  EXPECT_EQ(server.load().num_kv_pages_committed, 16);
+}
+
+TEST(Resizing, AFallingLoadIsFollowedInFewShrinks) {
+  Server server({.pool = {.floor_pages = 1, .ceiling_pages = 512}});
+  for (int length = 640; length > 0; length -= 32) server.CachedTokensOf(Text('a', length));
+  std::set<int> sizes;
+  for (int step = 0; step < 1200; ++step) {
+    server.Step();
+    sizes.insert(server.load().num_kv_pages_committed);
+  }
+  EXPECT_THAT(sizes, testing::AllOf(testing::Contains(1), testing::SizeIs(testing::Le(3))));
+}
+
+TEST(Resizing, CachedPrefixesCauseNoGrowth) {
+  Server server({.pool = {.floor_pages = 16, .ceiling_pages = 200}});
+  for (char name = 'a'; name <= 'z'; ++name) server.CachedTokensOf(Text(name, 400));
+  EXPECT_EQ(server.peak_pages(), 16);
+}
+
+TEST(Resizing, QuestionsOnOneDocumentNeedRoomForItOnce) {
+  Server server({.pool = {.floor_pages = 128, .ceiling_pages = 512}});
+  RequestId last = 0;
+  for (const char name : {'b', 'c', 'd'}) last = server.Add(Text('a', 3200) + Text(name, 20), 40);
+  EXPECT_EQ(server.Finish(last).num_cached_tokens, 3200);
+  EXPECT_EQ(server.peak_pages(), 128);
+}
+
+TEST(Resizing, APromptWaitsUntouchedWhileGrowthKeepsFailing) {
+  Server server({.pool = {.floor_pages = 64, .ceiling_pages = 512}, .caches_prefixes = false});
+  server.SpareOnly(64);
+  const RequestId stream = server.Add(Text('a', 10), 1000);
+  const RequestId prompt = server.Add(Text('b', 2040));
+  server.Finish(stream);
+  EXPECT_LE(server.load().num_preemptions, 1);  // Before the first failure was known.
+  EXPECT_EQ(server.Finish(prompt).finish, FinishReason::kLength);
+}
+
+TEST(Resizing, OnlyARequestThatCannotGoOnAloneIsEnded) {
+  Server server({.pool = {.floor_pages = 4, .ceiling_pages = 128}, .idle_time = {}});
+  server.SpareOnly(20);
+  const absl::Status error = server.Finish(server.Add(Text('a', 1000))).error;
+  EXPECT_TRUE(absl::IsResourceExhausted(error)) << error;
+  server.Run(5 * kStepTime);
+  EXPECT_EQ(server.load().num_kv_pages_committed, 4);
+  EXPECT_EQ(server.Finish(server.Add(Text('b', 600))).finish, FinishReason::kLength);
+}
+
+// Two requests grow to five pages each, and there are eight: the younger stops at 128 tokens.
+EngineLoad LoadAfterAPreemption(int swap_pages) {
+  Server server({.max_model_len = 256,
+                 .pool = {.floor_pages = 8, .ceiling_pages = 8, .swap_pages = swap_pages},
+                 .caches_prefixes = false});
+  server.Add(Text('a', 30), 120);
+  EXPECT_EQ(server.Finish(server.Add(Text('b', 30), 120)).finish, FinishReason::kLength);
+  EXPECT_EQ(server.load().num_preemptions, 1);
+  EXPECT_EQ(server.load().num_swap_pages_used, 0);
+  return server.load();
+}
+
+TEST(Preemption, SwapsIfThereIsRoom) {
+  const EngineLoad load = LoadAfterAPreemption(/*swap_pages=*/4);
+  EXPECT_EQ(load.num_swaps, 1);
+  EXPECT_EQ(load.num_prefilled_tokens, 30 + 30);
+}
+
+TEST(Preemption, RecomputesIfSwapIsTooFull) {
+  const EngineLoad load = LoadAfterAPreemption(/*swap_pages=*/3);
+  EXPECT_EQ(load.num_swaps, 0);
+  EXPECT_EQ(load.num_prefilled_tokens, 30 + 30 + 128);
+}
+
+TEST(Preemption, IsNotNeededForPagesThatALastStepHolds) {
+  Server server({.max_model_len = 256, .pool = {8, 8}, .pipeline_depth = 2});
+  server.Add(Text('a', 30), 99);  // Its last step fills its fourth page, as the other's does.
+  server.Finish(server.Add(Text('b', 30), 120));
+  EXPECT_EQ(server.load().num_preemptions, 0);
 }
 
 }  // namespace
