@@ -7,3 +7,8 @@ target_link_libraries(cpu_benchmark
 # At toy size, so that it keeps working.
 add_test(NAME cpu_benchmark
   COMMAND cpu_benchmark --benchmark_min_time=0 ${PROJECT_SOURCE_DIR}/tests/fixtures/models/smollm2)
+
+add_executable(scheduler_benchmark scheduler_benchmark.cc)
+target_link_libraries(scheduler_benchmark PRIVATE benchmark::benchmark lockstep::scheduler)
+add_test(NAME scheduler_benchmark
+  COMMAND scheduler_benchmark --benchmark_min_time=0 ${PROJECT_SOURCE_DIR}/tests/fixtures/configs)
