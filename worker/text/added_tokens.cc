@@ -78,7 +78,7 @@ std::optional<AddedTokenFinder::Match> AddedTokenFinder::Find(absl::string_view 
 }
 
 absl::Status AddedTokenFinder::Encode(
-    absl::string_view text, std::vector<TokenId>& ids,
+    absl::string_view text, std::pmr::vector<TokenId>& ids,
     absl::FunctionRef<absl::Status(absl::string_view)> encode_between) const {
   size_t done = 0;
   size_t spaces_end = 0;  // Remembered, so that a run of white space is walked once.

@@ -2,6 +2,7 @@
 
 #include <bitset>
 #include <cstdint>
+#include <memory_resource>
 #include <optional>
 #include <string>
 #include <vector>
@@ -34,7 +35,7 @@ class AddedTokenFinder {
 
   // Appends the ids of the tokens in `text`, which is valid UTF-8. `encode_between` is called in
   // turn with each part of `text` that lies between them, and appends that part's ids.
-  absl::Status Encode(absl::string_view text, std::vector<TokenId>& ids,
+  absl::Status Encode(absl::string_view text, std::pmr::vector<TokenId>& ids,
                       absl::FunctionRef<absl::Status(absl::string_view)> encode_between) const;
 
  private:

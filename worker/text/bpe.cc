@@ -57,7 +57,7 @@ bool Bpe::SpellsEveryChar() const {
   return true;
 }
 
-void Bpe::Encode(absl::string_view word, std::vector<TokenId>& ids) const {
+void Bpe::Encode(absl::string_view word, std::pmr::vector<TokenId>& ids) const {
   size_t begin = 0;
   for (size_t i = 1; cuts_words_ && i < word.size(); ++i) {
     if (!joinable_[BytePair(word[i - 1], word[i])] && !IsContinuationByte(word[i])) {
@@ -68,7 +68,7 @@ void Bpe::Encode(absl::string_view word, std::vector<TokenId>& ids) const {
   EncodePart(word.substr(begin), ids);
 }
 
-void Bpe::EncodePart(absl::string_view part, std::vector<TokenId>& ids) const {
+void Bpe::EncodePart(absl::string_view part, std::pmr::vector<TokenId>& ids) const {
   const std::optional<TokenId> whole = vocabulary_.Find(part);
   if (whole &&
       (options_.ignore_merges || merges_to_itself_[*whole].load(std::memory_order_relaxed))) {
@@ -77,15 +77,16 @@ void Bpe::EncodePart(absl::string_view part, std::vector<TokenId>& ids) const {
   const size_t begin = ids.size();
   AppendChars(part, ids);
   const std::span<TokenId> symbols = std::span(ids).subspan(begin);
-  const size_t num_merged =
-      symbols.size() <= kMaxScannedSymbols ? MergeByScanning(symbols) : MergeWithHeap(symbols);
+  const size_t num_merged = symbols.size() <= kMaxScannedSymbols
+                                ? MergeByScanning(symbols)
+                                : MergeWithHeap(symbols, ids.get_allocator().resource());
   ids.resize(begin + num_merged);
   if (num_merged == 1 && ids.back() == whole) {
     merges_to_itself_[*whole].store(true, std::memory_order_relaxed);
   }
 }
 
-void Bpe::AppendChars(absl::string_view text, std::vector<TokenId>& ids) const {
+void Bpe::AppendChars(absl::string_view text, std::pmr::vector<TokenId>& ids) const {
   // As in `tokenizers`, fallback bytes overtake an unknown token that is still waiting.
   bool unknown_waits = false;
   const auto flush_unknown = [&] {
@@ -141,16 +142,19 @@ size_t Bpe::MergeByScanning(std::span<TokenId> symbols) const {
   return size;
 }
 
-size_t Bpe::MergeWithHeap(std::span<TokenId> symbols) const {
+size_t Bpe::MergeWithHeap(std::span<TokenId> symbols, std::pmr::memory_resource* memory) const {
   struct Link {
     int previous;
     int next;
     Rule rule;  // For this symbol paired with the next.
   };
   const int size = static_cast<int>(symbols.size());
-  std::vector<Link> links(size);
+  std::pmr::vector<Link> links(size, memory);
+  std::pmr::vector<uint64_t> heap(memory);
+  heap.reserve(2 * symbols.size());  // A merge takes out one candidate, and adds at most two.
   // Holds Pair(rank, position): the lowest rank comes first, and the leftmost of equals.
-  std::priority_queue<uint64_t, std::vector<uint64_t>, std::greater<>> candidates;
+  std::priority_queue<uint64_t, std::pmr::vector<uint64_t>, std::greater<>> candidates(
+      std::greater<>(), std::move(heap));
   const auto look_up = [&](int i) {
     links[i].rule = links[i].next < size ? FindRule(symbols[i], symbols[links[i].next]) : Rule{};
     if (links[i].rule.rank != kNoRank) candidates.push(Pair(links[i].rule.rank, i));

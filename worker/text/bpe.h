@@ -4,6 +4,7 @@
 #include <atomic>
 #include <bitset>
 #include <cstdint>
+#include <memory_resource>
 #include <optional>
 #include <span>
 #include <vector>
@@ -36,8 +37,9 @@ class Bpe {
   // `merges` come in order of rank, and name only tokens of `vocabulary`.
   Bpe(Vocabulary vocabulary, std::span<const Merge> merges, Options options);
 
-  // Appends the ids of `word`, which is valid UTF-8, in O(n log n).
-  void Encode(absl::string_view word, std::vector<TokenId>& ids) const;
+  // Appends the ids of `word`, which is valid UTF-8, in O(n log n). Working memory comes from where
+  // that of `ids` does.
+  void Encode(absl::string_view word, std::pmr::vector<TokenId>& ids) const;
 
   const Vocabulary& vocabulary() const { return vocabulary_; }
 
@@ -55,12 +57,12 @@ class Bpe {
 
   Rule FindRule(TokenId left, TokenId right) const;
   bool SpellsEveryChar() const;
-  void EncodePart(absl::string_view part, std::vector<TokenId>& ids) const;
-  void AppendChars(absl::string_view text, std::vector<TokenId>& ids) const;
+  void EncodePart(absl::string_view part, std::pmr::vector<TokenId>& ids) const;
+  void AppendChars(absl::string_view text, std::pmr::vector<TokenId>& ids) const;
 
   // Both merge `symbols` in place, and return how many are left.
   size_t MergeByScanning(std::span<TokenId> symbols) const;
-  size_t MergeWithHeap(std::span<TokenId> symbols) const;
+  size_t MergeWithHeap(std::span<TokenId> symbols, std::pmr::memory_resource* memory) const;
 
   Vocabulary vocabulary_;
   Options options_;

@@ -144,11 +144,12 @@ absl::StatusOr<std::unique_ptr<ChatTemplate>> ChatTemplate::Load(const fs::path&
   return std::unique_ptr<ChatTemplate>(new ChatTemplate(std::move(parts)));
 }
 
-absl::StatusOr<std::string> ChatTemplate::Render(const Json& variables) const {
+absl::StatusOr<std::string> ChatTemplate::Render(const Json& variables, MemoryCheck check) const {
   const auto& [standard, tool_use] = parts_->templates;
   const auto& chosen = tool_use && !Member(variables, "tools").is_null() ? tool_use : standard;
   if (!chosen) return InvalidArgument("this model's only chat template is for requests with tools");
-  absl::StatusOr<std::string> text = chosen->Render({&parts_->defaults, &variables});
+  absl::StatusOr<std::string> text =
+      chosen->Render({&parts_->defaults, &variables}, {.check_memory = std::move(check)});
   if (!text.ok()) return WithContext("chat template", text.status());
   return text;
 }

@@ -7,6 +7,7 @@
 #include <absl/status/statusor.h>
 
 #include "worker/base/json.h"
+#include "worker/text/memory_check.h"
 
 namespace lockstep {
 
@@ -24,9 +25,10 @@ class ChatTemplate {
   // The special tokens (bos_token and the like) are added to them. The text carries its own
   // special tokens, so encode it without adding any.
   //
-  // A request with "tools" gets the template named tool_use, if there is one. Every failure is
-  // kInvalidArgument: the template's own raise_exception, an error in it, or one of jinja/limits.h.
-  absl::StatusOr<std::string> Render(const Json& variables) const;
+  // A request with "tools" gets the template named tool_use, if there is one. Every failure but
+  // that of `check` is kInvalidArgument: the template's own raise_exception, an error in it, or one
+  // of jinja/limits.h.
+  absl::StatusOr<std::string> Render(const Json& variables, MemoryCheck check = {}) const;
 
  private:
   struct Parts;

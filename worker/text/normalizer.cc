@@ -5,8 +5,6 @@
 #include <span>
 #include <tuple>
 
-#include <absl/strings/str_cat.h>
-#include <absl/strings/str_replace.h>
 #include <glog/logging.h>
 #include <utf8proc.h>
 
@@ -20,8 +18,8 @@ constexpr auto kNfcOptions = static_cast<utf8proc_option_t>(UTF8PROC_STABLE | UT
 int CombiningClass(int32_t code) { return utf8proc_get_property(code)->combining_class; }
 
 // A stable sort by combining class. (Clang 19 warns inside libstdc++ 12's std::stable_sort.)
-void OrderMarks(std::span<int32_t> marks) {
-  std::vector<std::tuple<int, size_t, int32_t>> keyed;
+void OrderMarks(std::span<int32_t> marks, std::pmr::memory_resource* memory) {
+  std::pmr::vector<std::tuple<int, size_t, int32_t>> keyed(memory);
   keyed.reserve(marks.size());
   for (const int32_t mark : marks) keyed.emplace_back(CombiningClass(mark), keyed.size(), mark);
   std::ranges::sort(keyed);
@@ -29,11 +27,11 @@ void OrderMarks(std::span<int32_t> marks) {
 }
 
 // Orders and composes decomposed `codes`, and moves them to `out`.
-void Compose(std::vector<int32_t>& codes, std::string& out) {
+void Compose(std::pmr::vector<int32_t>& codes, std::pmr::string& out) {
   for (auto marks = codes.begin(); marks != codes.end();) {
     marks = std::find_if(marks, codes.end(), CombiningClass);
     const auto end = std::find_if_not(marks, codes.end(), CombiningClass);
-    if (end - marks > 1) OrderMarks({marks, end});
+    if (end - marks > 1) OrderMarks({marks, end}, codes.get_allocator().resource());
     marks = end;
   }
   codes.push_back(0);  // Room for the terminator, as the text is re-encoded in place.
@@ -44,7 +42,7 @@ void Compose(std::vector<int32_t>& codes, std::string& out) {
 
 // utf8proc_NFC would do all this, but it orders combining marks by swapping neighbours, which is
 // quadratic in a run of them.
-void AppendNfc(absl::string_view text, std::vector<int32_t>& codes, std::string& out) {
+void AppendNfc(absl::string_view text, std::pmr::vector<int32_t>& codes, std::pmr::string& out) {
   while (!text.empty()) {
     const auto code = static_cast<int32_t>(PopFirstChar(text));
     if (code == 0x11A7) Compose(codes, out);  // utf8proc 2.8 loses this vowel after a syllable.
@@ -57,10 +55,9 @@ void AppendNfc(absl::string_view text, std::vector<int32_t>& codes, std::string&
   Compose(codes, out);
 }
 
-std::string Rewrite(Normalizer::Nfc, absl::string_view text) {
-  std::string out;
+void Rewrite(Normalizer::Nfc, absl::string_view text, std::pmr::string& out) {
   out.reserve(text.size());
-  std::vector<int32_t> codes;
+  std::pmr::vector<int32_t> codes(out.get_allocator());
   // ASCII never changes or joins what precedes it, though it may take the marks that follow.
   for (const char* done = text.begin(); done != text.end();) {
     const char* begin = std::find_if_not(done, text.end(), IsAscii);
@@ -70,22 +67,33 @@ std::string Rewrite(Normalizer::Nfc, absl::string_view text) {
     AppendNfc(absl::string_view(begin, end - begin), codes, out);
     done = end;
   }
-  return out;
 }
 
-std::string Rewrite(const Normalizer::Prepend& step, absl::string_view text) {
-  return text.empty() ? "" : absl::StrCat(step.prefix, text);
+void Rewrite(const Normalizer::Prepend& step, absl::string_view text, std::pmr::string& out) {
+  if (!text.empty()) out.append(step.prefix).append(text.data(), text.size());
 }
 
-std::string Rewrite(const Normalizer::Replace& step, absl::string_view text) {
-  return absl::StrReplaceAll(text, {{step.from, step.to}});
+void Rewrite(const Normalizer::Replace& step, absl::string_view text, std::pmr::string& out) {
+  AppendReplaced(text, step.from, step.to, out);
 }
 
 }  // namespace
 
-absl::string_view Normalizer::Apply(absl::string_view text, std::string& storage) const {
+void AppendReplaced(absl::string_view text, absl::string_view from, absl::string_view to,
+                    std::pmr::string& out) {
+  out.reserve(out.size() + text.size());
+  for (size_t at = text.find(from); at != absl::string_view::npos; at = text.find(from)) {
+    out.append(text.data(), at).append(to.data(), to.size());
+    text.remove_prefix(at + from.size());
+  }
+  out.append(text.data(), text.size());
+}
+
+absl::string_view Normalizer::Apply(absl::string_view text, std::pmr::string& storage) const {
   for (const auto& step : steps) {
-    storage = std::visit([&](const auto& kind) { return Rewrite(kind, text); }, step);
+    std::pmr::string rewritten(storage.get_allocator());
+    std::visit([&](const auto& kind) { Rewrite(kind, text, rewritten); }, step);
+    storage.swap(rewritten);
     text = storage;
   }
   return text;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory_resource>
 #include <string>
 #include <variant>
 #include <vector>
@@ -19,13 +20,18 @@ struct Normalizer {
     std::string to;
   };
 
-  // `text` is valid UTF-8. The result is `text` itself, or lies in `storage`.
-  absl::string_view Apply(absl::string_view text, std::string& storage) const;
+  // `text` is valid UTF-8. The result is `text` itself, or lies in `storage`, whose allocator also
+  // gives the working memory.
+  absl::string_view Apply(absl::string_view text, std::pmr::string& storage) const;
 
   // How many times shorter, in bytes, a text can come out. Deleted text does not count.
   double MaxShrinkage() const;
 
   std::vector<std::variant<Nfc, Prepend, Replace>> steps;
 };
+
+// Appends `text` with `to` in place of each `from`, which is not empty.
+void AppendReplaced(absl::string_view text, absl::string_view from, absl::string_view to,
+                    std::pmr::string& out);
 
 }  // namespace lockstep

@@ -4,9 +4,9 @@
 
 #include <absl/container/fixed_array.h>
 #include <absl/strings/match.h>
-#include <absl/strings/str_replace.h>
 
 #include "worker/text/byte_level.h"
+#include "worker/text/normalizer.h"
 
 namespace lockstep {
 namespace {
@@ -36,8 +36,9 @@ bool StayTogether(Split::Behavior behavior, bool left_is_match, bool right_is_ma
 // One text's way through the steps.
 class Pass {
  public:
-  Pass(const PreTokenizer& pre_tokenizer, absl::FunctionRef<void(absl::string_view)> on_word)
-      : pre_tokenizer_(pre_tokenizer), on_word_(on_word) {}
+  Pass(const PreTokenizer& pre_tokenizer, std::pmr::memory_resource* memory,
+       absl::FunctionRef<void(absl::string_view)> on_word)
+      : pre_tokenizer_(pre_tokenizer), memory_(memory), on_word_(on_word) {}
 
   void Feed(Piece piece, size_t step) {
     if (piece.text.empty()) return;
@@ -74,7 +75,8 @@ class Pass {
   }
 
   void Apply(const MarkSpaces& step, Piece piece, size_t next_step) {
-    std::string marked = absl::StrReplaceAll(piece.text, {{" ", step.mark}});
+    std::pmr::string marked(memory_);
+    AppendReplaced(piece.text, " ", step.mark, marked);
     const bool wants_mark = step.prepend == MarkSpaces::kAlways ||
                             (step.prepend == MarkSpaces::kAtStartOfInput && piece.starts_input);
     if (wants_mark && !absl::StartsWith(marked, step.mark)) marked.insert(0, step.mark);
@@ -82,7 +84,8 @@ class Pass {
   }
 
   void Apply(PreTokenizer::SpellBytes, Piece piece, size_t next_step) {
-    absl::FixedArray<char> spelled(2 * piece.text.size());
+    absl::FixedArray<char, 256, std::pmr::polymorphic_allocator<char>> spelled(
+        2 * piece.text.size(), memory_);
     char* out = spelled.data();
     for (const uint8_t byte : piece.text) {
       const char16_t code = kCharOfByte[byte];
@@ -97,6 +100,7 @@ class Pass {
   }
 
   const PreTokenizer& pre_tokenizer_;
+  std::pmr::memory_resource* memory_;
   absl::FunctionRef<void(absl::string_view)> on_word_;
   absl::Status status_;
 };
@@ -104,8 +108,9 @@ class Pass {
 }  // namespace
 
 absl::Status PreTokenizer::ForEachWord(absl::string_view text, bool starts_input,
+                                       std::pmr::memory_resource* memory,
                                        absl::FunctionRef<void(absl::string_view)> on_word) const {
-  Pass pass(*this, on_word);
+  Pass pass(*this, memory, on_word);
   pass.Feed({text, starts_input}, 0);
   return pass.status();
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory_resource>
 #include <string>
 #include <variant>
 #include <vector>
@@ -37,6 +38,7 @@ struct PreTokenizer {
 
   // Calls `on_word` with each word of `text`, which is valid UTF-8. No word is empty.
   absl::Status ForEachWord(absl::string_view text, bool starts_input,
+                           std::pmr::memory_resource* memory,
                            absl::FunctionRef<void(absl::string_view)> on_word) const;
 
   bool SpellsBytes() const;

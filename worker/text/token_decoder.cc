@@ -30,7 +30,7 @@ bool SpellsFallbackByte(absl::string_view spelling) {
 }  // namespace
 
 void TokenDecoder::Set(TokenId id, absl::string_view spelling, bool special) {
-  std::string storage;
+  std::pmr::string storage;
   spelling = rules_.replacements.Apply(spelling, storage);
   const bool is_fallback_byte = rules_.byte_fallback && SpellsFallbackByte(spelling);
   if (is_fallback_byte) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <climits>
 #include <cmath>
+#include <memory_resource>
 #include <utility>
 
 #include <absl/container/flat_hash_map.h>
@@ -13,13 +14,36 @@
 #include "worker/text/utf8.h"
 
 namespace lockstep {
+namespace {
+
+class GaugedMemory final : public std::pmr::memory_resource {
+ public:
+  explicit GaugedMemory(MemoryGauge& gauge) : gauge_(gauge) {}
+
+ private:
+  void* do_allocate(size_t bytes, size_t /*alignment*/) override {
+    gauge_.Grow(bytes);
+    return ::operator new(bytes);
+  }
+
+  void do_deallocate(void* data, size_t bytes, size_t /*alignment*/) override {
+    ::operator delete(data);
+    gauge_.Shrink(bytes);
+  }
+
+  bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
+
+  MemoryGauge& gauge_;
+};
+
+}  // namespace
 
 struct Tokenizer::Stages {
   explicit Stages(TokenizerSpec spec);
 
   // `text` lies between added tokens that match before normalization.
   absl::Status EncodePiece(absl::string_view text, bool starts_input,
-                           std::vector<TokenId>& ids) const;
+                           std::pmr::vector<TokenId>& ids) const;
 
   // In the order in which a text meets them.
   AddedTokenFinder raw_tokens;
@@ -50,7 +74,7 @@ Tokenizer::Stages::Stages(TokenizerSpec spec)
     const size_t excess = char_per_byte ? std::ranges::count_if(spelling, IsContinuationByte) : 0;
     max_normalized_token_bytes = std::max(max_normalized_token_bytes, spelling.size() - excess);
   }
-  std::string storage;
+  std::pmr::string storage;
   for (const AddedToken& token : spec.added_tokens) {
     const absl::string_view spelling =
         token.normalized ? normalizer.Apply(token.content, storage) : token.content;
@@ -62,11 +86,12 @@ Tokenizer::Stages::Stages(TokenizerSpec spec)
 }
 
 absl::Status Tokenizer::Stages::EncodePiece(absl::string_view text, bool starts_input,
-                                            std::vector<TokenId>& ids) const {
-  std::string storage;
+                                            std::pmr::vector<TokenId>& ids) const {
+  std::pmr::memory_resource* const memory = ids.get_allocator().resource();
+  std::pmr::string storage(memory);
   const absl::string_view normalized = normalizer.Apply(text, storage);
   return normalized_tokens.Encode(normalized, ids, [&](absl::string_view part) {
-    return pre_tokenizer.ForEachWord(part, starts_input && part.data() == normalized.data(),
+    return pre_tokenizer.ForEachWord(part, starts_input && part.data() == normalized.data(), memory,
                                      [&](absl::string_view word) { bpe.Encode(word, ids); });
   });
 }
@@ -81,7 +106,8 @@ Tokenizer::Tokenizer(TokenizerSpec spec) : stages_(std::make_unique<Stages>(std:
 Tokenizer::~Tokenizer() = default;
 
 absl::StatusOr<std::vector<TokenId>> Tokenizer::Encode(absl::string_view text,
-                                                       bool add_special_tokens) const {
+                                                       bool add_special_tokens,
+                                                       const MemoryCheck& check) const {
   // Normalizing can triple a text, and positions within a word are 32-bit.
   constexpr size_t kMaxTextBytes = 256 << 20;
   if (text.size() > kMaxTextBytes) {
@@ -90,13 +116,20 @@ absl::StatusOr<std::vector<TokenId>> Tokenizer::Encode(absl::string_view text,
   if (const size_t offset = ValidUtf8Size(text); offset < text.size()) {
     return InvalidArgument("the text is not UTF-8 at byte ", offset);
   }
-  std::vector<TokenId> ids;
-  if (add_special_tokens) ids = stages_->prefix;
-  RETURN_IF_ERROR(stages_->raw_tokens.Encode(text, ids, [&](absl::string_view piece) {
-    return stages_->EncodePiece(piece, piece.data() == text.data(), ids);
-  }));
-  if (add_special_tokens) ids.insert(ids.end(), stages_->suffix.begin(), stages_->suffix.end());
-  return ids;
+  MemoryGauge gauge(check);
+  GaugedMemory memory(gauge);
+  try {
+    std::pmr::vector<TokenId> ids(&memory);
+    if (add_special_tokens) ids.assign(stages_->prefix.begin(), stages_->prefix.end());
+    RETURN_IF_ERROR(stages_->raw_tokens.Encode(text, ids, [&](absl::string_view piece) {
+      return stages_->EncodePiece(piece, piece.data() == text.data(), ids);
+    }));
+    if (add_special_tokens) ids.insert(ids.end(), stages_->suffix.begin(), stages_->suffix.end());
+    gauge.Grow(ids.size() * sizeof(TokenId));
+    return std::vector<TokenId>(ids.begin(), ids.end());
+  } catch (const MemoryGauge::Refusal& refusal) {
+    return refusal.status;
+  }
 }
 
 std::optional<TokenId> Tokenizer::Find(absl::string_view token) const {

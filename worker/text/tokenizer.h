@@ -10,6 +10,7 @@
 #include <absl/strings/string_view.h>
 
 #include "kernels/types.h"
+#include "worker/text/memory_check.h"
 
 namespace lockstep {
 
@@ -27,9 +28,9 @@ class Tokenizer {
   explicit Tokenizer(TokenizerSpec spec);
   ~Tokenizer();
 
-  // Fails on text that is not UTF-8, or is over 256 MiB.
-  absl::StatusOr<std::vector<TokenId>> Encode(absl::string_view text,
-                                              bool add_special_tokens) const;
+  // Fails on text that is not UTF-8, or is over 256 MiB. The result counts as working memory.
+  absl::StatusOr<std::vector<TokenId>> Encode(absl::string_view text, bool add_special_tokens,
+                                              const MemoryCheck& check = {}) const;
 
   // `token` is spelled as in tokenizer.json.
   std::optional<TokenId> Find(absl::string_view token) const;

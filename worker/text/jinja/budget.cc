@@ -9,7 +9,7 @@ thread_local Budget* current_budget = nullptr;
 
 }  // namespace
 
-Budget::Budget(const Limits& limits) : limits_(limits) { current_budget = this; }
+Budget::Budget(Limits limits) : limits_(std::move(limits)) { current_budget = this; }
 
 Budget::~Budget() { current_budget = nullptr; }
 
@@ -29,17 +29,17 @@ void CheckTextSize(size_t bytes) {
 Reservation::Reservation() : budget_(current_budget) {}
 
 Reservation::~Reservation() {
-  if (budget_ != nullptr) budget_->memory_bytes_ -= bytes_;
+  if (budget_ != nullptr) budget_->memory_.Shrink(bytes_);
 }
 
 void Reservation::Grow(size_t bytes) {
   if (budget_ == nullptr) return;
-  if (bytes > budget_->limits_.max_memory_bytes - budget_->memory_bytes_) {
+  if (bytes > budget_->limits_.max_memory_bytes - budget_->memory_.bytes()) {
     Fail("rendering needs more than the limit of ", budget_->limits_.max_memory_bytes,
          " bytes of memory");
   }
+  budget_->memory_.Grow(bytes);
   bytes_ += bytes;
-  budget_->memory_bytes_ += bytes;
   SpendOnBytes(bytes);
 }
 

@@ -14,7 +14,7 @@ namespace lockstep::jinja {
 // throws. It must outlive those values. Without one, as when parsing, nothing is counted.
 class Budget {
  public:
-  explicit Budget(const Limits& limits);
+  explicit Budget(Limits limits);
   Budget(const Budget&) = delete;
   Budget& operator=(const Budget&) = delete;
   ~Budget();
@@ -26,7 +26,7 @@ class Budget {
 
   const Limits limits_;
   size_t steps_ = 0;
-  size_t memory_bytes_ = 0;
+  MemoryGauge memory_{limits_.check_memory};
 };
 
 void Spend(size_t steps);

@@ -3,6 +3,8 @@
 
 #include <cstddef>
 
+#include "worker/text/memory_check.h"
+
 namespace lockstep::jinja {
 
 inline constexpr size_t kMaxSourceBytes = 1 << 20;
@@ -21,6 +23,7 @@ struct Limits {
   size_t max_steps = 50'000'000;
   size_t max_text_bytes = 64 << 20;     // The output, and any one string.
   size_t max_memory_bytes = 256 << 20;  // All values alive at once.
+  MemoryCheck check_memory;             // Of those values.
 };
 
 }  // namespace lockstep::jinja

@@ -79,6 +79,8 @@ absl::StatusOr<std::string> Template::Render(std::initializer_list<const Json*> 
     return Evaluate(*program_, all);
   } catch (const Error& error) {
     return ToStatus(error);
+  } catch (const MemoryGauge::Refusal& refusal) {
+    return refusal.status;
   }
 }
 

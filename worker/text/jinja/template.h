@@ -18,8 +18,8 @@ namespace lockstep::jinja {
 
 struct Program;
 
-// Immutable and cheap to copy: any thread may render it. Every failure is kInvalidArgument, and
-// starts with "line N: " where a line is to blame.
+// Immutable and cheap to copy: any thread may render it. Every failure but a MemoryCheck's is
+// kInvalidArgument, and starts with "line N: " where a line is to blame.
 class Template {
  public:
   // Refuses an unknown filter, test or statement even in a branch that may never run.
