@@ -1,3 +1,3 @@
 lockstep_test(api
-  SOURCES grpc_test.cc request_path_test.cc
+  SOURCES budgets_test.cc grpc_test.cc request_path_test.cc
   LIBRARIES lockstep::api lockstep::client)

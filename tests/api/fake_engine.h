@@ -14,7 +14,8 @@ namespace lockstep {
 // An engine whose steps are played by the test. Requests get the ids 0, 1, 2 and so on.
 class FakeEngine final : public Engine {
  public:
-  explicit FakeEngine(RequestLimits limits) : limits_(limits) {}
+  explicit FakeEngine(RequestLimits limits, RequestCaps caps = {256 << 20, 256 << 20})
+      : limits_(limits), caps_(caps) {}
 
   absl::StatusOr<RequestId> Submit(Request request, Listener listener) override {
     const absl::MutexLock lock(&mutex_);
@@ -47,7 +48,7 @@ class FakeEngine final : public Engine {
             .num_generated_tokens = 12};
   }
   KvCapacity kv_capacity() const override { return {30, 960, 1.5}; }
-  RequestCaps caps() const override { return {256 << 20, 256 << 20}; }
+  RequestCaps caps() const override { return caps_; }
   std::vector<MeasuredMemory> memory() const override {
     return {{100, 200, 50, 70}, {101, 201, 51}};
   }
@@ -57,12 +58,20 @@ class FakeEngine final : public Engine {
     refusal_ = std::move(refusal);
   }
 
+  int num_submitted() {
+    const absl::MutexLock lock(&mutex_);
+    return entries_.size();
+  }
+
   // Waits until the request has been submitted, as the next two do.
   Request request(RequestId id) { return Await(id).request; }
 
   void Emit(RequestId id, RequestUpdate update) {
     update.id = id;
-    Await(id).listener(std::move(update));
+    Listener& listener = Await(id).listener;
+    const bool is_last = update.finish.has_value();
+    listener(std::move(update));
+    if (is_last) listener = nullptr;
   }
 
   bool IsCancelled(RequestId id, absl::Duration patience = kPatience) {
@@ -80,7 +89,7 @@ class FakeEngine final : public Engine {
     bool cancelled = false;
   };
 
-  const Entry& Await(RequestId id) {
+  Entry& Await(RequestId id) {
     const auto submitted = [&] { return id < entries_.size(); };
     const absl::MutexLock lock(&mutex_);
     CHECK(mutex_.AwaitWithTimeout(absl::Condition(&submitted), kPatience)) << "no request " << id;
@@ -88,6 +97,7 @@ class FakeEngine final : public Engine {
   }
 
   const RequestLimits limits_;
+  const RequestCaps caps_;
   const std::vector<RankInfo> ranks_ = {
       {0, "a", 10, "cpu", {900, 110, 210, 80, 40, 300, 20}},
       {1, "b", 11, "GPU-7", {0, 101, 201, 0, 0, int64_t{5} << 32}}};

@@ -1,6 +1,7 @@
 // The server and our client over real sockets, with the test in the engine's place.
 #include <chrono>
 #include <future>
+#include <list>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,7 @@
 #include "tests/api/fake_engine.h"
 #include "tests/api/toy_model.h"
 #include "tests/support/status.h"
+#include "worker/api/grpc_messages.h"
 #include "worker/api/grpc_server.h"
 #include "worker/api/prompt.h"
 
@@ -73,7 +75,9 @@ constexpr char kGenerateStream[] = "/lockstep.v1.GenerateService/GenerateStream"
 
 class LoadingServerTest : public testing::Test {
  protected:
-  LoadingServerTest() {
+  explicit LoadingServerTest(RequestLimits limits = kToyLimits,
+                             RequestCaps caps = {256 << 20, 256 << 20}, Patience patience = {})
+      : engine_(limits, caps), server_(GrpcServer::Listen("127.0.0.1", 0, patience).value()) {
     grpc::ChannelArguments arguments;
     arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
     arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);  // Or the window grows, and hides a stall.
@@ -99,8 +103,8 @@ class LoadingServerTest : public testing::Test {
   }
 
   const ServedModel model_ = LoadToyModel();
-  FakeEngine engine_{kToyLimits};
-  std::unique_ptr<GrpcServer> server_ = GrpcServer::Listen("127.0.0.1", 0).value();
+  FakeEngine engine_;
+  std::unique_ptr<GrpcServer> server_;
   const std::string address_ = absl::StrCat("127.0.0.1:", server_->port());
   std::unique_ptr<Client> client_ = Client::Create(address_).value();
   std::shared_ptr<grpc::Channel> channel_;
@@ -337,6 +341,170 @@ TEST_F(ServerTest, AClientThatCannotUseAPieceCancelsItsStream) {
   engine_.Emit(0, Output(Ids("a")));
   EXPECT_THAT(result.get(), FailsWith(Code::kDataLoss, "disk full"));
   EXPECT_TRUE(engine_.IsCancelled(0));
+}
+
+TEST(ParsedBytesTest, CoversWhatProtobufReports) {
+  std::vector<v1::GenerateRequest> requests(5);
+  requests[0].set_prompt(std::string(100'000, 'a'));
+  for (int i = 0; i < 10'000; ++i) {
+    requests[1].add_prompt_token_ids(1);
+    requests[2].add_messages();
+    requests[3].mutable_sampling()->add_stop();
+    (*requests[4].mutable_sampling()->mutable_logit_bias())[i] = 0;
+  }
+  for (const v1::GenerateRequest& request : requests) {
+    const std::string bytes = request.SerializeAsString();
+    v1::GenerateRequest parsed;
+    ASSERT_TRUE(parsed.ParseFromString(bytes));
+    EXPECT_GE(ParsedBytes(*request.GetDescriptor(), bytes) + sizeof(parsed),
+              parsed.SpaceUsedLong());
+    EXPECT_GT(ParsedBytes(*request.GetDescriptor(), bytes.substr(0, bytes.size() / 2)), 0);
+  }
+}
+
+// Caps as small as a plan gives, and a long context.
+class TightServerTest : public LoadingServerTest {
+ protected:
+  static constexpr int kContext = 131072;
+  // Over half of what the server can hold.
+  static constexpr char kLargeAnswer[] = "prompt: 'H' sampling { logprobs: 20 max_tokens: 10000 }";
+
+  explicit TightServerTest(Patience patience = {absl::Minutes(10)})
+      : LoadingServerTest({kToyLimits.vocab_size, kContext}, {10 << 20, 5 << 20}, patience) {
+    server_->Serve(model_, engine_);
+  }
+
+  static RequestUpdate Scored(int num_tokens, std::optional<FinishReason> finish = std::nullopt) {
+    RequestUpdate update = Output(std::vector(num_tokens, kWord), finish);
+    for (ScoredToken& token : update.output) token.top.assign(20, {kWord, -1});
+    return update;
+  }
+
+  Stream<> OpenUnary(const v1::GenerateRequest& request) {
+    return {*channel_, "/lockstep.v1.GenerateService/Generate", request};
+  }
+
+  void AwaitInLine(int count) {
+    const int expected = engine_.load().num_waiting + count;
+    const absl::Time deadline = absl::Now() + absl::Minutes(1);
+    while (client_->GetStatus().value().num_requests_waiting() != expected) {
+      ASSERT_LT(absl::Now(), deadline);
+    }
+  }
+};
+
+TEST_F(TightServerTest, AFullQueueRefusesUntilRequestsEnd) {
+  v1::GenerateRequest request;
+  request.set_prompt(std::string(kContext - 2, 'a'));
+  std::list<Stream<>> accepted;
+  for (int id = 0; id < 3; ++id) {
+    accepted.emplace_back(*channel_, kGenerateStream, request);
+    EXPECT_EQ(engine_.request(id).prompt.size(), kContext - 1);
+  }
+  request.set_prompt(std::string(3 << 20, 'a'));
+  EXPECT_THAT(Open(request).Finish(), FailsWith(Code::kResourceExhausted, "retry later"));
+  EXPECT_EQ(Check(""), HealthCheckResponse::SERVING);
+
+  for (int id = 0; Stream<> & stream : accepted) {
+    engine_.Emit(id++, Output(Ids("a"), FinishReason::kLength));
+    EXPECT_OK(stream.Finish());
+  }
+  EXPECT_THAT(Open(request).Finish(), FailsWith(Code::kInvalidArgument, "bytes of text"));
+}
+
+TEST_F(TightServerTest, WhatCouldNeverFitIsRefusedAtOnce) {
+  const auto never = FailsWith(Code::kResourceExhausted, "--memory-limit");
+  v1::GenerateRequest request;
+  request.set_prompt(std::string(6 << 20, 'a'));
+  EXPECT_THAT(Open(request).Finish(), never);
+  request.Clear();
+  for (int i = 0; i < 200'000; ++i) request.add_messages();  // Only 400 KB on the wire.
+  EXPECT_THAT(Open(request).Finish(), never);
+
+  EXPECT_THAT(client_->Generate(Ask("prompt: 'H' sampling { logprobs: 20 }")), never);
+  EXPECT_THAT(client_->Generate(Ask("prompt: 'H' sampling { logprobs: 20 max_tokens: 999999 }")),
+              FailsWith(Code::kInvalidArgument, "max_tokens"));
+  EXPECT_EQ(engine_.num_submitted(), 0);
+}
+
+TEST_F(TightServerTest, LargeAnswersWaitTheirTurnAndOthersPass) {
+  Stream first = OpenUnary(Ask(kLargeAnswer));
+  engine_.request(0);
+  Stream cancelled = OpenUnary(Ask(kLargeAnswer));
+  AwaitInLine(1);
+  Stream second = OpenUnary(Ask(kLargeAnswer));
+  AwaitInLine(2);
+  Stream drained = OpenUnary(Ask(kLargeAnswer));
+  AwaitInLine(3);
+  cancelled.Cancel();
+  AwaitInLine(2);
+
+  Stream streamed = Open(Ask(kLargeAnswer));
+  engine_.Emit(1, Output(Ids("a"), FinishReason::kLength));
+  EXPECT_EQ(streamed.Read().text(), "a");
+
+  for (int i = 1; i < 10'000; ++i) engine_.Emit(0, Scored(1));
+  engine_.Emit(0, Scored(1, FinishReason::kLength));
+  AwaitInLine(2);
+  EXPECT_EQ(first.Read().logprobs_size(), 10'000);
+  AwaitInLine(1);
+
+  server_->Drain();
+  EXPECT_THAT(drained.Finish(), FailsWith(Code::kUnavailable, "shutting down"));
+  engine_.Emit(2, Output(Ids("b"), FinishReason::kLength));
+  EXPECT_EQ(second.Read().text(), "b");
+  EXPECT_EQ(engine_.num_submitted(), 3);
+}
+
+TEST_F(TightServerTest, StalledStreamsShareOneCapAndALiveOneGoesOn) {
+  constexpr int kStalled = 16;
+  const v1::GenerateRequest request = Ask("prompt: 'H' sampling { logprobs: 20 }");
+  Stream live = Open(request);
+  engine_.request(0);
+  std::list<Stream<>> stalled;
+  for (int i = 0; i < kStalled; ++i) stalled.emplace_back(*channel_, kGenerateStream, request);
+
+  for (int round = 0; round < 25; ++round) {  // About half of one stream's own cap.
+    for (int id = 0; id <= kStalled; ++id) engine_.Emit(id, Scored(100));
+    for (int i = 0; i < 100; ++i) ASSERT_EQ(live.Read().text(), "word");
+  }
+  for (int id = 0; id <= kStalled; ++id) engine_.Emit(id, Scored(1, FinishReason::kLength));
+  EXPECT_OK(live.Finish());
+  int num_ended = 0;
+  for (Stream<>& stream : stalled) {
+    const absl::Status status = stream.Finish();
+    if (status.ok()) continue;
+    EXPECT_THAT(status, FailsWith(Code::kResourceExhausted, "for all unsent answers"));
+    ++num_ended;
+  }
+  EXPECT_THAT(num_ended, testing::AllOf(testing::Ge(6), testing::Le(10)));
+}
+
+class ImpatientServerTest : public TightServerTest {
+ protected:
+  ImpatientServerTest() : TightServerTest({.in_the_way = absl::ZeroDuration()}) {}
+};
+
+TEST_F(ImpatientServerTest, AnUnreadAnswerLosesItsTurn) {
+  Stream unread = OpenUnary(Ask(kLargeAnswer));
+  engine_.Emit(0, Scored(2000, FinishReason::kLength));
+  auto answer = GenerateAsync("prompt: 'H' sampling { logprobs: 20 max_tokens: 15000 }");
+  engine_.Emit(1, Output(Ids("a"), FinishReason::kLength));
+  EXPECT_OK(answer.get());
+  EXPECT_THAT(unread.Finish(), FailsWith(Code::kResourceExhausted, "unread"));
+}
+
+TEST_F(ImpatientServerTest, ARequestThatNeverComesMakesWay) {
+  grpc::ClientContext context;
+  const std::unique_ptr<grpc::ClientReaderWriter<v1::GenerateRequest, v1::GenerateResponse>> silent(
+      grpc::internal::ClientReaderWriterFactory<v1::GenerateRequest, v1::GenerateResponse>::Create(
+          channel_.get(), {kGenerateStream, grpc::internal::RpcMethod::BIDI_STREAMING}, &context));
+  EXPECT_EQ(Check(""), HealthCheckResponse::SERVING);
+
+  auto answer = GenerateAsync("prompt: 'H'");
+  engine_.Emit(0, Output(Ids("a"), FinishReason::kLength));
+  EXPECT_OK(answer.get());
+  EXPECT_THAT(silent->Finish().error_message(), testing::HasSubstr("while others waited"));
 }
 
 }  // namespace

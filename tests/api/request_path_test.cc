@@ -166,13 +166,12 @@ TEST_F(RequestPathTest, AContinuationKeepsItsFirstSpaceAndAChatAnswerDoesNot) {
   EXPECT_THAT(Texts(Prepare(chat_)->transcriber.Push(Output(Ids(" a")))), ElementsAre("", "a"));
 }
 
-TEST(WorkPoolTest, ASlowJobHoldsItsBytesButNotTheOthers) {
+TEST(WorkPoolTest, ASlowJobDoesNotHoldTheOthers) {
   absl::Notification release, overtaken;
-  WorkPool pool(/*num_threads=*/2, /*max_bytes=*/100);
-  EXPECT_OK(pool.Submit(60, [&] { release.WaitForNotification(); }));
-  EXPECT_THAT(pool.Submit(41, [] {}), FailsWith(absl::StatusCode::kResourceExhausted, "60 bytes"));
-  EXPECT_OK(pool.Submit(40, [&] { overtaken.Notify(); }));
-  overtaken.WaitForNotification();
+  WorkPool pool(/*num_threads=*/2);
+  pool.Submit([&] { release.WaitForNotification(); });
+  pool.Submit([&] { overtaken.Notify(); });
+  EXPECT_TRUE(overtaken.WaitForNotificationWithTimeout(absl::Minutes(1)));
   release.Notify();
 }
 

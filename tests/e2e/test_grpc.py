@@ -2,9 +2,11 @@
 
 import json
 import math
+import re
 import shutil
 import subprocess
 from collections import Counter
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -15,7 +17,7 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from safetensors import safe_open
 from tokenizers import Tokenizer
 
-from tests.e2e.harness import MODELS, TIMEOUT, wait_until
+from tests.e2e.harness import MODELS, TIMEOUT, lockstep, wait_until
 
 MODEL = MODELS / "llama3"
 SERVICE = "lockstep.v1.GenerateService"
@@ -33,11 +35,25 @@ LETTERS = {TOKENIZER.token_to_id(letter): 100 for letter in "abcdefghijklmnopqrs
 
 
 @pytest.fixture(scope="module")
-def server(serve_for_module, tmp_path_factory):
+def folder(tmp_path_factory):
     folder = shutil.copytree(MODEL, tmp_path_factory.mktemp("grpc") / "model")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": CONTEXT}))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(serve_for_module, folder):
     return serve_for_module(folder, "-np", 2, "--dtype", "float32")
+
+
+@pytest.fixture(scope="module")
+def tight(serve_for_module, folder):
+    """Runs two requests at a time, and has not a byte more than its plan needs."""
+    flags = [folder, "--max-num-seqs", 2, "--kv-cache-policy", "fixed", "--threads", 1]
+    [rank] = json.loads(lockstep("plan", *flags, "--json").stdout)["ranks"]
+    parts = "weights", "workspace", "overhead", "kv_ceiling"
+    return serve_for_module(*flags, "--memory-limit", sum(rank[f"{p}_bytes"] for p in parts))
 
 
 @pytest.fixture(scope="module")
@@ -336,6 +352,83 @@ def test_bad_input_is_named_and_another_stream_goes_on(server, ask, generate, pb
     assert tokens == expected
     bystander.cancel()
     wait_until_idle(server, pb)
+
+
+def test_a_repeated_prompt_reports_its_cached_tokens(generate):
+    def cached(**sampling):
+        usage = generate(ids([77] * 100), max_tokens=1, **sampling).usage
+        return usage.prompt_tokens_details.cached_tokens
+
+    assert [cached(), cached(), cached(prompt_logprobs=0)] == [0, 96, 0]
+
+
+def resident_bytes(server):
+    status = Path(f"/proc/{server.endpoint['ranks'][0]['pid']}/status").read_text()
+    return int(re.search(r"RssAnon:\s+(\d+)", status)[1]) << 10
+
+
+def test_a_full_queue_holds_no_more_than_its_cap(tight, ask, pb):
+    tight.stub.Generate(ask(ids([5] * 300)), timeout=TIMEOUT)
+    before = resident_bytes(tight)
+    calls = []
+
+    def all_are_placed():
+        status = tight.stub.GetStatus(pb.GetStatusRequest())
+        accepted = status.num_requests_running + status.num_requests_waiting
+        return accepted + sum(call.done() for call in calls) == len(calls)
+
+    def send(count):
+        request = ask(ids([5] * 300), max_tokens=None)
+        calls.extend(tight.stub.Generate.future(request) for _ in range(count))
+        wait_until(all_are_placed, "each request to be queued or refused")
+        return [call for call in calls if call.done()]
+
+    assert not send(500)
+    while not (refused := send(50)):
+        assert len(calls) < 4000
+    assert refused[0].code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    cap = int(re.search(r"of the server's (\d+) for requests; retry", refused[0].details())[1])
+    assert cap / 2 < resident_bytes(tight) - before < cap + (1 << 20)  # With the last 50 refused.
+
+    for call in calls:
+        call.cancel()
+    wait_until_idle(tight, pb)
+
+
+def test_a_tight_server_takes_a_full_context_and_refuses_more(tight, ask, pb):
+    messages = [{"role": "user", "content": "Hello world " * (CONTEXT // 2)}]
+    assert len(tight.stub.Tokenize(pb.TokenizeRequest(messages=messages)).token_ids) > CONTEXT
+
+    for call, request in [
+        (tight.stub.Tokenize, pb.TokenizeRequest(prompt="Hello world " * 1_000_000)),
+        (tight.stub.Generate, ask(max_tokens=None, logprobs=20)),
+    ]:
+        with pytest.raises(grpc.RpcError) as error:
+            call(request, timeout=TIMEOUT)
+        assert error.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+        assert re.search(r"\d+ bytes.* \d+.*--memory-limit", error.value.details())
+
+
+def test_answers_that_do_not_fit_together_all_arrive(tight, ask):
+    request = ask(max_tokens=15_000, logprobs=20, logit_bias={EOS: 100}, ignore_eos=False)
+    calls = [tight.stub.Generate.future(request, timeout=TIMEOUT) for _ in range(20)]
+    assert [len(call.result().logprobs) for call in calls] == [1] * 20
+
+
+def test_a_stalled_reader_is_ended_beside_a_live_one(tight, ask, pb):
+    # With its bandwidth probe, a client reads megabytes ahead of its program.
+    options = [("grpc.enable_http_proxy", 0), ("grpc.http2.bdp_probe", 0)]
+    with grpc.insecure_channel(tight.address, options) as channel:
+        stub = type(tight.stub)(channel)
+        stalled = stub.GenerateStream(ask(max_tokens=None, logprobs=20))
+        next(stalled)
+        live = stub.GenerateStream(ask(max_tokens=500), timeout=TIMEOUT)
+        assert sum(len(piece.token_ids) for piece in live) == 500
+        wait_until_idle(tight, pb)
+        with pytest.raises(grpc.RpcError) as error:
+            list(stalled)
+    assert error.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    assert "unread" in error.value.details()
 
 
 @pytest.mark.parametrize("service", ["", SERVICE])

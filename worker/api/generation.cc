@@ -61,10 +61,20 @@ std::optional<int> ChooseMaxTokens(const GenerationOptions& asked, const Generat
   return std::nullopt;
 }
 
+int64_t HeldBytes(const Request& request, const std::vector<std::string>& stops) {
+  constexpr size_t kFixedBytes = 1024;  // The scheduler's entry, the listener, the detokenizer.
+  size_t bytes = kFixedBytes + request.prompt.size() * Generation::kBytesPerToken +
+                 request.logit_bias.capacity() * sizeof(LogitBias) +
+                 request.stop_token_ids.capacity() * sizeof(TokenId);
+  for (const std::string& stop : stops) bytes += StopStrings::BytesFor(stop);
+  return static_cast<int64_t>(bytes);
+}
+
 }  // namespace
 
 absl::StatusOr<Generation> PrepareGeneration(const ServedModel& model, const RequestLimits& limits,
-                                             Prompt prompt, GenerationOptions options) {
+                                             Prompt prompt, GenerationOptions options,
+                                             const MemoryCheck& check) {
   RETURN_IF_ERROR(CheckStops(model, options));
   const bool is_chat = std::holds_alternative<ChatPrompt>(prompt);
   // Checked as text, because a tokenizer that adds BOS would let it through.
@@ -73,7 +83,8 @@ absl::StatusOr<Generation> PrepareGeneration(const ServedModel& model, const Req
   }
 
   Request request;
-  ASSIGN_OR_RETURN(request.prompt, EncodePrompt(model, std::move(prompt), limits.max_model_len));
+  ASSIGN_OR_RETURN(request.prompt,
+                   EncodePrompt(model, std::move(prompt), limits.max_model_len, check));
   request.max_tokens =
       ChooseMaxTokens(options, model.generation, limits.max_model_len - std::ssize(request.prompt));
   request.sampling = ChooseSampling(options, model.generation);
@@ -86,6 +97,8 @@ absl::StatusOr<Generation> PrepareGeneration(const ServedModel& model, const Req
   }
   request.num_top_logprobs = options.logprobs.value_or(0);
   request.num_prompt_top_logprobs = options.prompt_logprobs;
+  RETURN_IF_ERROR(ValidateRequest(request, limits));
+  const int64_t held_bytes = HeldBytes(request, options.stop);
 
   std::unique_ptr<Detokenizer> detokenizer;
   if (model.tokenizer != nullptr) {
@@ -95,7 +108,22 @@ absl::StatusOr<Generation> PrepareGeneration(const ServedModel& model, const Req
                                                .continues_text = !is_chat});
   }
   Transcriber transcriber(std::move(detokenizer), request.prompt.size());
-  return Generation{.request = std::move(request), .transcriber = std::move(transcriber)};
+  return Generation{.request = std::move(request),
+                    .transcriber = std::move(transcriber),
+                    .held_bytes = held_bytes};
+}
+
+int64_t UpdateBytes(const RequestUpdate& update) {
+  constexpr size_t kFixedBytes = 256;  // With the task that carries it.
+  constexpr size_t kAllocationBytes = 16;
+  size_t bytes = kFixedBytes;
+  for (const std::vector<ScoredToken>* tokens : {&update.prompt, &update.output}) {
+    bytes += tokens->capacity() * sizeof(ScoredToken);
+    for (const ScoredToken& token : *tokens) {
+      bytes += kAllocationBytes + token.top.capacity() * sizeof(TokenLogprob);
+    }
+  }
+  return static_cast<int64_t>(bytes);
 }
 
 }  // namespace lockstep

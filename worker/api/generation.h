@@ -42,12 +42,20 @@ struct GenerationOptions {
 };
 
 struct Generation {
-  Request request;          // For Engine::Submit, which checks its ids, ranges and length.
+  // The engine keeps a request's tokens in a vector that doubles as it grows.
+  static constexpr int64_t kBytesPerToken = 2 * sizeof(TokenId);
+
+  Request request;          // Valid, for Engine::Submit.
   Transcriber transcriber;  // For the updates that follow.
+  int64_t held_bytes;       // By the two, here or in the engine, before the first token of output.
 };
 
 // Tokenizes, so it belongs on a WorkPool. `model` must outlive the result.
 absl::StatusOr<Generation> PrepareGeneration(const ServedModel& model, const RequestLimits& limits,
-                                             Prompt prompt, GenerationOptions options);
+                                             Prompt prompt, GenerationOptions options,
+                                             const MemoryCheck& check = {});
+
+// The memory of an update on its way from the engine to a front end.
+int64_t UpdateBytes(const RequestUpdate& update);
 
 }  // namespace lockstep

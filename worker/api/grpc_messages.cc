@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <optional>
+#include <utility>
 #include <vector>
+
+#include <google/protobuf/wire_format_lite.h>
 
 #include "worker/base/status.h"
 
@@ -11,15 +14,17 @@ namespace {
 
 // The two requests name these fields alike.
 template <typename Message>
-Prompt ReadTextOrChat(const Message& request) {
+Prompt TakeTextOrChat(Message& request) {
   if (request.has_prompt()) {
-    TextPrompt text{.text = request.prompt()};
+    TextPrompt text{.text = std::move(*request.mutable_prompt())};
     if (request.has_add_special_tokens()) text.add_special_tokens = request.add_special_tokens();
     return text;
   }
   ChatPrompt chat;
-  for (const v1::ChatMessage& message : request.messages()) {
-    chat.messages.push_back({.role = message.role(), .content = message.content()});
+  chat.messages.reserve(request.messages_size());
+  for (v1::ChatMessage& message : *request.mutable_messages()) {
+    chat.messages.push_back({.role = std::move(*message.mutable_role()),
+                             .content = std::move(*message.mutable_content())});
   }
   if (request.has_add_special_tokens()) chat.add_special_tokens = request.add_special_tokens();
   if (request.has_add_generation_prompt()) {
@@ -61,9 +66,65 @@ void WriteRank(const RankInfo& rank, const MeasuredMemory& memory, v1::RankStatu
   planned.set_swap_bytes(rank.planned.swap_bytes);
 }
 
+void WriteScoredToken(const ScoredToken& token, v1::ScoredToken& out) {
+  out.set_token_id(token.token);
+  out.set_logprob(token.logprob);
+  for (const TokenLogprob& other : token.top) {
+    v1::TokenLogprob& entry = *out.add_top_logprobs();
+    entry.set_token_id(other.token);
+    entry.set_logprob(other.logprob);
+  }
+}
+
+int64_t MaxScoredTokenBytes(int num_top, int vocab_size) {
+  const TokenLogprob widest = {vocab_size, -1};
+  v1::GenerateResponse response;
+  WriteScoredToken({widest.token, widest.logprob, std::vector(num_top, widest)},
+                   *response.add_logprobs());
+  return static_cast<int64_t>(response.ByteSizeLong());
+}
+
 }  // namespace
 
-absl::StatusOr<Prompt> ReadPrompt(const v1::GenerateRequest& request) {
+int64_t ParsedBytes(const google::protobuf::Descriptor& type, absl::string_view bytes) {
+  using google::protobuf::FieldDescriptor;
+  using Wire = google::protobuf::internal::WireFormatLite;
+  // An object, its place in a list that doubles, and the same again for our own copy of it.
+  constexpr int64_t kFieldBytes = 96;
+  constexpr int64_t kListedIdBytes = 3 * sizeof(TokenId);
+
+  google::protobuf::io::CodedInputStream input(reinterpret_cast<const uint8_t*>(bytes.data()),
+                                               static_cast<int>(bytes.size()));
+  int64_t total = 0;
+  // What is malformed ends the count, as it will end the parsing.
+  while (const uint32_t tag = input.ReadTag()) {
+    const FieldDescriptor* field = type.FindFieldByNumber(Wire::GetTagFieldNumber(tag));
+    const Wire::WireType wire_type = Wire::GetTagWireType(tag);
+    const bool is_id =
+        field != nullptr && field->is_packable() && wire_type == Wire::WIRETYPE_VARINT;
+    total += is_id ? kListedIdBytes : kFieldBytes;
+    if (wire_type == Wire::WIRETYPE_START_GROUP || wire_type == Wire::WIRETYPE_END_GROUP) continue;
+    if (wire_type != Wire::WIRETYPE_LENGTH_DELIMITED) {
+      if (!Wire::SkipField(&input, tag)) break;
+      continue;
+    }
+    int size = 0;
+    if (!input.ReadVarintSizeAsInt(&size)) break;
+    const absl::string_view content = bytes.substr(input.CurrentPosition(), size);
+    if (field != nullptr && field->message_type() != nullptr) {
+      total += ParsedBytes(*field->message_type(), content);
+    } else if (field != nullptr && field->is_packable()) {
+      total +=
+          kListedIdBytes * std::ranges::count_if(content, [](uint8_t byte) { return byte < 0x80; });
+    } else {
+      total += std::ssize(content);
+    }
+    if (!input.Skip(size)) break;
+  }
+  return total;
+}
+
+absl::StatusOr<Prompt> TakePrompt(v1::GenerateRequest& request) {
   const auto& ids = request.prompt_token_ids();
   const int num_inputs = request.has_prompt() + !ids.empty() + !request.messages().empty();
   if (num_inputs != 1) {
@@ -71,15 +132,15 @@ absl::StatusOr<Prompt> ReadPrompt(const v1::GenerateRequest& request) {
                            num_inputs);
   }
   if (!ids.empty()) return std::vector<TokenId>(ids.begin(), ids.end());
-  return ReadTextOrChat(request);
+  return TakeTextOrChat(request);
 }
 
-absl::StatusOr<Prompt> ReadPrompt(const v1::TokenizeRequest& request) {
+absl::StatusOr<Prompt> TakePrompt(v1::TokenizeRequest& request) {
   const int num_inputs = request.has_prompt() + !request.messages().empty();
   if (num_inputs != 1) {
     return InvalidArgument("give exactly one of prompt and messages, not ", num_inputs);
   }
-  return ReadTextOrChat(request);
+  return TakeTextOrChat(request);
 }
 
 GenerationOptions ReadOptions(const v1::SamplingParams& sampling) {
@@ -109,23 +170,53 @@ GenerationOptions ReadOptions(const v1::SamplingParams& sampling) {
   return options;
 }
 
-void WriteScoredToken(const ScoredToken& token, v1::ScoredToken& out) {
-  out.set_token_id(token.token);
-  out.set_logprob(token.logprob);
-  for (const TokenLogprob& other : token.top) {
-    v1::TokenLogprob& entry = *out.add_top_logprobs();
-    entry.set_token_id(other.token);
-    entry.set_logprob(other.logprob);
-  }
+ResponseBuilder::ResponseBuilder(std::span<const TokenId> prompt, bool with_logprobs)
+    : with_logprobs_(with_logprobs) {
+  rest_.mutable_prompt_token_ids()->Assign(prompt.begin(), prompt.end());
 }
 
-void AppendChunk(const Chunk& chunk, bool with_logprobs, v1::GenerateResponse& out) {
-  out.mutable_text()->append(chunk.text);
-  if (chunk.token) {
-    out.add_token_ids(chunk.token->token);
-    if (with_logprobs) WriteScoredToken(*chunk.token, *out.add_logprobs());
+int64_t ResponseBuilder::MaxLogprobsBytes(const Request& request, const RequestLimits& limits,
+                                          bool streams) const {
+  const int64_t prompt_length = std::ssize(request.prompt);
+  int64_t bytes = 0;
+  if (request.num_prompt_top_logprobs) {
+    bytes += (prompt_length - 1) *
+             MaxScoredTokenBytes(*request.num_prompt_top_logprobs, limits.vocab_size);
   }
-  if (chunk.ending) WriteEnding(*chunk.ending, out);
+  if (with_logprobs_ && !streams) {
+    bytes += request.max_tokens.value_or(limits.max_model_len - prompt_length) *
+             MaxScoredTokenBytes(request.num_top_logprobs, limits.vocab_size);
+  }
+  return bytes;
+}
+
+void ResponseBuilder::AddPromptLogprob(const ScoredToken& token) {
+  v1::GenerateResponse part;
+  WriteScoredToken(token, *part.add_prompt_logprobs());
+  logprobs_.Append(part.SerializeAsString());
+}
+
+void ResponseBuilder::Add(const Chunk& chunk) {
+  rest_.mutable_text()->append(chunk.text);
+  if (chunk.token) rest_.add_token_ids(chunk.token->token);
+  if (chunk.token && with_logprobs_) {
+    v1::GenerateResponse part;
+    WriteScoredToken(*chunk.token, *part.add_logprobs());
+    logprobs_.Append(part.SerializeAsString());
+  }
+  if (chunk.ending) WriteEnding(*chunk.ending, rest_);
+}
+
+int64_t ResponseBuilder::bytes() const {
+  return static_cast<int64_t>(logprobs_.size() + rest_.text().capacity() +
+                              rest_.token_ids().Capacity() * sizeof(TokenId));
+}
+
+absl::Cord ResponseBuilder::Take(RequestId id) {
+  rest_.set_request_id(absl::StrCat(id));
+  absl::Cord message = std::exchange(logprobs_, {});
+  message.Append(std::exchange(rest_, {}).SerializeAsString());
+  return message;
 }
 
 v1::GetStatusResponse DescribeServer(const ServedModel& model, const Engine& engine) {

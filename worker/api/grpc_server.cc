@@ -31,66 +31,73 @@ constexpr char kServiceName[] = "lockstep.v1.GenerateService";
 
 // More than one, so that short prompts get past a long one.
 constexpr int kNumPoolThreads = 4;
-constexpr size_t kMaxPoolBytes = size_t{256} << 20;
-// Charged to the pool with each request, so that tiny ones are bounded too.
-constexpr size_t kCallOverheadBytes = size_t{16} << 10;
 
 template <typename Message>
-absl::StatusOr<Message> Parse(const std::string& bytes) {
+absl::StatusOr<Message> Parse(std::string bytes, Charge& charge) {
+  // `bytes` go once parsed, and their share then covers the strings that are copied out.
+  RETURN_IF_ERROR(charge.Resize(std::ssize(bytes) + ParsedBytes(*Message::descriptor(), bytes)));
   const google::protobuf::LogSilencer silencer;
   Message message;
-  if (message.ParseFromString(bytes)) return message;
-  return InvalidArgument("the request is not a valid ", message.GetTypeName(),
-                         "; its strings must be UTF-8");
+  if (!message.ParseFromString(std::exchange(bytes, {}))) {
+    return InvalidArgument("the request is not a valid ", message.GetTypeName(),
+                           "; its strings must be UTF-8");
+  }
+  return message;
 }
 
-std::string HealthMessage(HealthCheckResponse::ServingStatus status) {
+absl::Cord Serialize(const google::protobuf::Message& message) {
+  return absl::Cord(message.SerializeAsString());
+}
+
+absl::Cord HealthMessage(HealthCheckResponse::ServingStatus status) {
   HealthCheckResponse response;
   response.set_status(status);
-  return response.SerializeAsString();
+  return Serialize(response);
 }
 
 // Answers one call of Generate or GenerateStream from the engine's updates.
 class Reply {
  public:
-  Reply(Generation generation, bool streams, bool with_logprobs)
-      : generation_(std::move(generation)), streams_(streams), with_logprobs_(with_logprobs) {
-    const std::vector<TokenId>& prompt = generation_.request.prompt;
-    unsent_.mutable_prompt_token_ids()->Assign(prompt.begin(), prompt.end());
+  Reply(Generation generation, bool streams, const v1::SamplingParams& sampling)
+      : generation_(std::move(generation)),
+        streams_(streams),
+        each_token_matters_(streams || !sampling.stop().empty()),
+        response_(generation_.request.prompt, sampling.has_logprobs()) {}
+
+  bool each_token_matters() const { return each_token_matters_; }
+
+  int64_t MaxLogprobsBytes(const RequestLimits& limits) const {
+    return response_.MaxLogprobsBytes(generation_.request, limits, streams_);
   }
 
   Request TakeRequest() { return std::move(generation_.request); }
 
   void Deliver(const RequestUpdate& update, RpcCall& call, Engine& engine) {
-    for (const ScoredToken& token : update.prompt) {
-      WriteScoredToken(token, *unsent_.add_prompt_logprobs());
-    }
+    Charge& charge = *call.charge();
+    charge.ForceResize(charge.size() + std::ssize(update.output) * Generation::kBytesPerToken);
+    for (const ScoredToken& token : update.prompt) response_.AddPromptLogprob(token);
     for (const Chunk& chunk : generation_.transcriber.Push(update)) {
-      AppendChunk(chunk, with_logprobs_, unsent_);
+      response_.Add(chunk);
       if (chunk.ending) {
         if (!update.finish) engine.Cancel(update.id);
-        return call.Finish(TakeMessage(update.id));
+        return call.Finish(response_.Take(update.id));
       }
-      if (streams_) call.Send(TakeMessage(update.id));
+      if (streams_) call.Send(response_.Take(update.id));
     }
+    call.SetDraftBytes(response_.bytes());
     if (update.finish == FinishReason::kError) call.Fail(update.error);
   }
 
  private:
-  std::string TakeMessage(RequestId id) {
-    unsent_.set_request_id(absl::StrCat(id));
-    return std::exchange(unsent_, {}).SerializeAsString();
-  }
-
   Generation generation_;
   const bool streams_;
-  const bool with_logprobs_;
-  v1::GenerateResponse unsent_;
+  const bool each_token_matters_;
+  ResponseBuilder response_;
 };
 
 class Server final : public GrpcServer {
  public:
-  absl::Status Start(const std::string& host, int port) {
+  absl::Status Start(const std::string& host, int port, Patience patience) {
     const auto on_pool = [this](auto work) {
       return std::bind_front(&Server::RunOnPool, this, Work(work));
     };
@@ -100,12 +107,12 @@ class Server final : public GrpcServer {
           {"GenerateStream", on_pool(std::bind_front(&Server::Generate, this, /*streams=*/true))},
           {"Tokenize", on_pool(std::bind_front(&Server::Tokenize, this))},
           {"Detokenize", on_pool(std::bind_front(&Server::Detokenize, this))},
-          {"GetStatus", std::bind_front(&Server::GetStatus, this)}}},
+          {"GetStatus", std::bind_front(&Server::GetStatus, this), /*is_probe=*/true}}},
         {"grpc.health.v1.Health",
-         {{"Check", std::bind_front(&Server::Health, this, /*watches=*/false)},
+         {{"Check", std::bind_front(&Server::Health, this, /*watches=*/false), /*is_probe=*/true},
           {"Watch", std::bind_front(&Server::Health, this, /*watches=*/true)}}}};
-    ASSIGN_OR_RETURN(transport_,
-                     RpcTransport::Listen(host, port, kMaxRequestBytes, std::move(services)));
+    ASSIGN_OR_RETURN(transport_, RpcTransport::Listen(host, port, kMaxRequestBytes, patience,
+                                                      std::move(services)));
     transport_->Start();
     return absl::OkStatus();
   }
@@ -127,6 +134,7 @@ class Server final : public GrpcServer {
     transport_->Post([this, &model, &engine] {
       model_ = &model;
       engine_ = &engine;
+      transport_->SetCaps(engine.caps());
       if (phase_ == Phase::kLoading) Enter(Phase::kServing);
     });
   }
@@ -140,10 +148,14 @@ class Server final : public GrpcServer {
 
   // Work runs on the pool, and returns what is left to do on the transport's thread.
   using Sequel = std::function<void(const CallPtr& call)>;
-  using Work = std::function<absl::StatusOr<Sequel>(const std::string& request)>;
+  using Work = std::function<absl::StatusOr<Sequel>(std::string request, Charge& charge)>;
 
-  static Sequel Answer(const google::protobuf::Message& response) {
-    return [bytes = response.SerializeAsString()](const CallPtr& call) mutable {
+  // These answers are as large as their requests make them, so they stay on the same charge.
+  static absl::StatusOr<Sequel> Answer(const google::protobuf::Message& response, Charge& charge) {
+    const auto size = static_cast<int64_t>(response.ByteSizeLong());
+    RETURN_IF_ERROR(charge.Resize(charge.size() + size));
+    return [size, bytes = Serialize(response)](const CallPtr& call) mutable {
+      call->charge()->ForceResize(size);
       call->Finish(std::move(bytes));
     };
   }
@@ -157,79 +169,96 @@ class Server final : public GrpcServer {
 
   void RunOnPool(const Work& work, const CallPtr& call, std::string request) {
     if (const absl::Status status = Availability(); !status.ok()) return call->Fail(status);
-    const size_t bytes = request.size() + kCallOverheadBytes;
-    auto job = [this, work, weak = std::weak_ptr(call), request = std::move(request)] {
+    pool_.Submit([this, work, weak = std::weak_ptr(call), charge = call->charge(),
+                  request = std::move(request)]() mutable {
       if (weak.expired()) return;
-      transport_->Post([weak, sequel = work(request)] {
+      absl::StatusOr<Sequel> sequel = work(std::move(request), *charge);
+      if (!sequel.ok()) charge->ForceResize(0);
+      transport_->Post([weak, charge, sequel = std::move(sequel)] {
         const CallPtr call = weak.lock();
         if (call == nullptr || call->ended()) return;
         if (!sequel.ok()) return call->Fail(sequel.status());
         (*sequel)(call);
       });
-    };
-    if (const absl::Status status = pool_.Submit(bytes, std::move(job)); !status.ok()) {
-      call->Fail(status);
-    }
+    });
   }
 
-  absl::StatusOr<Sequel> Generate(bool streams, const std::string& bytes) {
-    ASSIGN_OR_RETURN(const auto request, Parse<v1::GenerateRequest>(bytes));
-    ASSIGN_OR_RETURN(Prompt prompt, ReadPrompt(request));
-    const v1::SamplingParams& sampling = request.sampling();
-    ASSIGN_OR_RETURN(
-        Generation generation,
-        PrepareGeneration(*model_, engine_->limits(), std::move(prompt), ReadOptions(sampling)));
-    auto reply = std::make_shared<Reply>(std::move(generation), streams, sampling.has_logprobs());
-    const bool each_token_matters = streams || !sampling.stop().empty();
-    return Sequel(std::bind_front(&Server::Submit, this, std::move(reply), each_token_matters));
+  absl::StatusOr<Sequel> Generate(bool streams, std::string bytes, Charge& charge) {
+    ASSIGN_OR_RETURN(auto request, Parse<v1::GenerateRequest>(std::move(bytes), charge));
+    ASSIGN_OR_RETURN(Prompt prompt, TakePrompt(request));
+    ASSIGN_OR_RETURN(Generation generation,
+                     PrepareGeneration(*model_, engine_->limits(), std::move(prompt),
+                                       ReadOptions(request.sampling()), charge.CheckOnTop()));
+    const auto echo_bytes =
+        static_cast<int64_t>(generation.request.prompt.size() * sizeof(TokenId));
+    RETURN_IF_ERROR(charge.Resize(generation.held_bytes + echo_bytes));
+    auto reply = std::make_shared<Reply>(std::move(generation), streams, request.sampling());
+    return Sequel(std::bind_front(&Server::AwaitTurn, this, std::move(reply)));
   }
 
-  void Submit(const std::shared_ptr<Reply>& reply, bool each_token_matters, const CallPtr& call) {
+  void AwaitTurn(const std::shared_ptr<Reply>& reply, const CallPtr& call) {
     if (const absl::Status status = Availability(); !status.ok()) return call->Fail(status);
-    const auto listener = [=, this, weak = std::weak_ptr(call)](RequestUpdate update) {
-      const bool urgent = each_token_matters || update.finish || !update.prompt.empty();
-      auto task = [this, reply, weak, update = std::move(update)] {
-        const CallPtr call = weak.lock();
-        if (call != nullptr && !call->ended()) reply->Deliver(update, *call, *engine_);
+    call->AwaitTurn(reply->MaxLogprobsBytes(engine_->limits()),
+                    [this, reply, weak = std::weak_ptr(call)](const absl::Status& status) {
+                      const CallPtr call = weak.lock();
+                      if (!status.ok()) return call->Fail(status);
+                      Submit(reply, call);
+                    });
+  }
+
+  // The call owns the reply, which so goes as soon as the call ends. The listener shares the
+  // charge, since the engine may hold the prompt for a step longer.
+  void Submit(const std::shared_ptr<Reply>& reply, const CallPtr& call) {
+    const auto listener = [this, weak_reply = std::weak_ptr(reply), weak_call = std::weak_ptr(call),
+                           charge = call->charge(),
+                           each_token_matters = reply->each_token_matters()](RequestUpdate update) {
+      const bool urgent = each_token_matters || update.finish;
+      const int64_t bytes = UpdateBytes(update);
+      auto task = [this, weak_reply, weak_call, update = std::move(update)] {
+        const std::shared_ptr<Reply> reply = weak_reply.lock();
+        const CallPtr call = weak_call.lock();
+        if (reply && call && !call->ended()) reply->Deliver(update, *call, *engine_);
       };
-      if (urgent) {
-        transport_->Post(std::move(task));
-      } else {
-        transport_->PostQuietly(std::move(task));
-      }
+      transport_->PostOutput(std::move(task), bytes, urgent);
     };
     const absl::StatusOr<RequestId> id = engine_->Submit(reply->TakeRequest(), listener);
     if (!id.ok()) return call->Fail(id.status());
-    call->OnAbandoned([this, id = *id] { engine_->Cancel(id); });
+    call->OnAbandoned([this, id = *id, reply] { engine_->Cancel(id); });
   }
 
-  absl::StatusOr<Sequel> Tokenize(const std::string& bytes) const {
-    ASSIGN_OR_RETURN(const auto request, Parse<v1::TokenizeRequest>(bytes));
-    ASSIGN_OR_RETURN(Prompt prompt, ReadPrompt(request));
+  absl::StatusOr<Sequel> Tokenize(std::string bytes, Charge& charge) const {
+    ASSIGN_OR_RETURN(auto request, Parse<v1::TokenizeRequest>(std::move(bytes), charge));
+    ASSIGN_OR_RETURN(Prompt prompt, TakePrompt(request));
+    const MemoryCheck check = charge.CheckOnTop();
     ASSIGN_OR_RETURN(const std::vector<TokenId> ids,
-                     EncodePrompt(*model_, std::move(prompt), /*max_tokens=*/std::nullopt));
+                     EncodePrompt(*model_, std::move(prompt), /*max_tokens=*/std::nullopt, check));
+    RETURN_IF_ERROR(check(2 * ids.size() * sizeof(TokenId)));
     v1::TokenizeResponse response;
     response.mutable_token_ids()->Assign(ids.begin(), ids.end());
     response.set_max_model_len(engine_->limits().max_model_len);
-    return Answer(response);
+    return Answer(response, charge);
   }
 
-  absl::StatusOr<Sequel> Detokenize(const std::string& bytes) const {
-    ASSIGN_OR_RETURN(const auto request, Parse<v1::DetokenizeRequest>(bytes));
+  absl::StatusOr<Sequel> Detokenize(std::string bytes, Charge& charge) const {
+    ASSIGN_OR_RETURN(const auto request, Parse<v1::DetokenizeRequest>(std::move(bytes), charge));
     const std::span ids(request.token_ids().data(), request.token_ids_size());
     v1::DetokenizeResponse response;
     ASSIGN_OR_RETURN(*response.mutable_text(),
-                     DecodeTokens(*model_, engine_->limits(), ids, request.skip_special_tokens()));
-    return Answer(response);
+                     DecodeTokens(*model_, engine_->limits(), ids, request.skip_special_tokens(),
+                                  charge.CheckOnTop()));
+    return Answer(response, charge);
   }
 
   void GetStatus(const CallPtr& call, const std::string& /*request*/) const {
     if (engine_ == nullptr) return call->Fail(Availability());
-    call->Finish(DescribeServer(*model_, *engine_).SerializeAsString());
+    v1::GetStatusResponse status = DescribeServer(*model_, *engine_);
+    status.set_num_requests_waiting(status.num_requests_waiting() +
+                                    transport_->output().num_waiting());
+    call->Finish(Serialize(status));
   }
 
-  void Health(bool watches, const CallPtr& call, const std::string& bytes) {
-    const absl::StatusOr<HealthCheckRequest> request = Parse<HealthCheckRequest>(bytes);
+  void Health(bool watches, const CallPtr& call, std::string bytes) {
+    const auto request = Parse<HealthCheckRequest>(std::move(bytes), *call->charge());
     if (!request.ok()) return call->Fail(request.status());
     if (!request->service().empty() && request->service() != kServiceName) {
       if (watches) return call->Send(HealthMessage(HealthCheckResponse::SERVICE_UNKNOWN));
@@ -249,6 +278,7 @@ class Server final : public GrpcServer {
   void Enter(Phase phase) {
     const HealthCheckResponse::ServingStatus before = health();
     phase_ = phase;
+    if (phase == Phase::kDraining) transport_->output().DismissLine(Availability());
     if (health() == before) return;
     for (const std::weak_ptr<RpcCall>& watcher : watchers_) {
       if (const CallPtr call = watcher.lock()) call->Send(HealthMessage(health()));
@@ -262,15 +292,15 @@ class Server final : public GrpcServer {
   Engine* engine_ = nullptr;
 
   std::unique_ptr<RpcTransport> transport_;
-  WorkPool pool_{kNumPoolThreads,
-                 kMaxPoolBytes};  // Its jobs post, so it goes before the transport.
+  WorkPool pool_{kNumPoolThreads};  // Its jobs post, so it goes before the transport.
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Listen(const std::string& host, int port) {
+absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Listen(const std::string& host, int port,
+                                                               Patience patience) {
   auto server = std::make_unique<Server>();
-  RETURN_IF_ERROR(server->Start(host, port));
+  RETURN_IF_ERROR(server->Start(host, port, patience));
   return server;
 }
 

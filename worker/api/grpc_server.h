@@ -5,6 +5,7 @@
 
 #include <absl/status/statusor.h>
 
+#include "worker/api/patience.h"
 #include "worker/api/served_model.h"
 #include "worker/engine/engine.h"
 
@@ -15,7 +16,8 @@ class GrpcServer {
  public:
   // Binds now, so that a taken port is found before the model loads; 0 takes any free port. Until
   // Serve, health is NOT_SERVING and calls get UNAVAILABLE.
-  static absl::StatusOr<std::unique_ptr<GrpcServer>> Listen(const std::string& host, int port);
+  static absl::StatusOr<std::unique_ptr<GrpcServer>> Listen(const std::string& host, int port,
+                                                            Patience patience = {});
 
   // Gives finished calls a moment to send what they have, then closes. The engine must have ended
   // every request by now.

@@ -14,8 +14,14 @@ namespace {
 
 // Keeps the work of rendering a template in bounds.
 constexpr size_t kMaxChatMessages = 16384;
+constexpr size_t kJsonBytesPerMessage = 288;  // Apart from its text, which is moved there.
 
-absl::StatusOr<std::string> RenderChat(const ServedModel& model, ChatPrompt& chat) {
+absl::Status Ask(const MemoryCheck& check, size_t bytes) {
+  return check ? check(bytes) : absl::OkStatus();
+}
+
+absl::StatusOr<std::string> RenderChat(const ServedModel& model, ChatPrompt& chat,
+                                       const MemoryCheck& check) {
   if (!model.chat_template.ok()) {
     return InvalidArgument("messages cannot be used, so send a plain prompt: ",
                            model.chat_template.status().message());
@@ -24,6 +30,8 @@ absl::StatusOr<std::string> RenderChat(const ServedModel& model, ChatPrompt& cha
     return InvalidArgument("messages has ", chat.messages.size(), " entries; the most allowed is ",
                            kMaxChatMessages);
   }
+  const size_t json_bytes = chat.messages.size() * kJsonBytesPerMessage;
+  RETURN_IF_ERROR(Ask(check, json_bytes));
   Json messages = Json::array();
   for (ChatMessage& message : chat.messages) {
     if (message.role.empty()) {
@@ -33,24 +41,29 @@ absl::StatusOr<std::string> RenderChat(const ServedModel& model, ChatPrompt& cha
     messages.push_back(
         {{"role", std::move(message.role)}, {"content", std::move(message.content)}});
   }
+  // A template counts its values' sizes, not their spare capacity or the allocator's headers.
+  const auto check_values = [&](size_t bytes) { return Ask(check, json_bytes + 2 * bytes); };
   absl::StatusOr<std::string> text =
       (*model.chat_template)
           ->Render({{"messages", std::move(messages)},
-                    {"add_generation_prompt", chat.add_generation_prompt}});
-  if (!text.ok()) return InvalidArgument("messages: ", text.status().message());
+                    {"add_generation_prompt", chat.add_generation_prompt}},
+                   check_values);
+  if (!text.ok()) return WithContext("messages", text.status());
   return text;
 }
 
 absl::StatusOr<std::vector<TokenId>> EncodeText(const ServedModel& model, absl::string_view field,
                                                 absl::string_view text, bool add_special_tokens,
-                                                std::optional<int> max_tokens) {
+                                                std::optional<int> max_tokens,
+                                                const MemoryCheck& check) {
   RETURN_IF_ERROR(RequireTokenizer(model, field));
   if (max_tokens && std::ssize(text) > int64_t{*max_tokens} * model.tokenizer->max_token_bytes()) {
     return InvalidArgument(field, " has ", text.size(), " bytes of text, but the context holds ",
                            *max_tokens, " tokens; shorten it");
   }
-  absl::StatusOr<std::vector<TokenId>> ids = model.tokenizer->Encode(text, add_special_tokens);
-  if (!ids.ok()) return InvalidArgument(field, ": ", ids.status().message());
+  absl::StatusOr<std::vector<TokenId>> ids =
+      model.tokenizer->Encode(text, add_special_tokens, check);
+  if (!ids.ok()) return WithContext(field, ids.status());
   return ids;
 }
 
@@ -63,19 +76,22 @@ absl::Status RequireTokenizer(const ServedModel& model, absl::string_view field)
 }
 
 absl::StatusOr<std::vector<TokenId>> EncodePrompt(const ServedModel& model, Prompt prompt,
-                                                  std::optional<int> max_tokens) {
+                                                  std::optional<int> max_tokens,
+                                                  const MemoryCheck& check) {
   if (const auto* text = std::get_if<TextPrompt>(&prompt)) {
-    return EncodeText(model, "prompt", text->text, text->add_special_tokens, max_tokens);
+    return EncodeText(model, "prompt", text->text, text->add_special_tokens, max_tokens, check);
   }
   if (auto* chat = std::get_if<ChatPrompt>(&prompt)) {
-    ASSIGN_OR_RETURN(const std::string text, RenderChat(model, *chat));
-    return EncodeText(model, "messages", text, chat->add_special_tokens, max_tokens);
+    ASSIGN_OR_RETURN(const std::string text, RenderChat(model, *chat, check));
+    return EncodeText(model, "messages", text, chat->add_special_tokens, max_tokens,
+                      [&](size_t bytes) { return Ask(check, text.capacity() + bytes); });
   }
   return std::get<std::vector<TokenId>>(std::move(prompt));
 }
 
 absl::StatusOr<std::string> DecodeTokens(const ServedModel& model, const RequestLimits& limits,
-                                         std::span<const TokenId> ids, bool skip_special_tokens) {
+                                         std::span<const TokenId> ids, bool skip_special_tokens,
+                                         const MemoryCheck& check) {
   RETURN_IF_ERROR(RequireTokenizer(model, "token_ids"));
   // Whatever the model or the tokenizer can give is taken back.
   const int num_ids = std::max(limits.vocab_size, model.tokenizer->size());
@@ -90,6 +106,8 @@ absl::StatusOr<std::string> DecodeTokens(const ServedModel& model, const Request
     return InvalidArgument("token_ids stands for ", text_bytes, " bytes of text; the most is ",
                            kMaxRequestBytes, ", so send it in parts");
   }
+  // Each byte may turn into the three of U+FFFD, and a string that grows is copied.
+  RETURN_IF_ERROR(Ask(check, text_bytes * 3 * 2));
   return Decode(*model.tokenizer, ids, skip_special_tokens);
 }
 

@@ -4,11 +4,9 @@
 
 #include <utility>
 
-#include <absl/strings/str_cat.h>
-
 namespace lockstep {
 
-WorkPool::WorkPool(int num_threads, size_t max_bytes) : max_bytes_(max_bytes) {
+WorkPool::WorkPool(int num_threads) {
   for (int i = 0; i < num_threads; ++i) threads_.emplace_back([this] { Work(); });
 }
 
@@ -17,15 +15,9 @@ WorkPool::~WorkPool() {
   stopping_ = true;
 }
 
-absl::Status WorkPool::Submit(size_t bytes, std::function<void()> job) {
+void WorkPool::Submit(std::function<void()> job) {
   const absl::MutexLock lock(&mutex_);
-  if (held_bytes_ + bytes > max_bytes_) {
-    return absl::ResourceExhaustedError(absl::StrCat(
-        held_bytes_, " bytes of requests are waiting to be tokenized already; retry later"));
-  }
-  held_bytes_ += bytes;
-  jobs_.push_back({bytes, std::move(job)});
-  return absl::OkStatus();
+  jobs_.push_back(std::move(job));
 }
 
 bool WorkPool::HasWorkOrStops() const { return stopping_ || !jobs_.empty(); }
@@ -33,16 +25,14 @@ bool WorkPool::HasWorkOrStops() const { return stopping_ || !jobs_.empty(); }
 void WorkPool::Work() {
   pthread_setname_np(pthread_self(), "api-work");
   while (true) {
-    Job job;
+    std::function<void()> job;
     {
       const absl::MutexLock lock(&mutex_, absl::Condition(this, &WorkPool::HasWorkOrStops));
       if (stopping_) return;
       job = std::move(jobs_.front());
       jobs_.pop_front();
     }
-    job.run();
-    const absl::MutexLock lock(&mutex_);
-    held_bytes_ -= job.bytes;
+    job();
   }
 }
 

@@ -25,7 +25,7 @@ constexpr int64_t kTokenizerBytesPerToken = 128;
 constexpr int64_t kSchedulerBytesPerPage = 160;
 constexpr int64_t kSchedulerBytesPerBlock = 24;  // Of each running sequence.
 
-constexpr int64_t kLargestCapBytes = 256 * kMiB;
+constexpr int64_t kLargestCapBytes = 1024 * kMiB;
 
 // While weights load, each thread stages a batch of rows as they are stored.
 int64_t StagingBytes(const JobPlan& job, const RankPlan& rank) {

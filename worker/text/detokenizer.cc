@@ -79,7 +79,8 @@ std::string Decode(const Tokenizer& tokenizer, std::span<const TokenId> ids,
   Detokenizer detokenizer(tokenizer, {.skip_special_tokens = skip_special_tokens});
   std::string text;
   for (const TokenId id : ids) text += detokenizer.Push(id);
-  return text + detokenizer.Flush();
+  text += detokenizer.Flush();
+  return text;
 }
 
 }  // namespace lockstep

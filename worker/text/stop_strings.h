@@ -17,6 +17,11 @@ class StopStrings {
   // Strings that are empty or not UTF-8 never match.
   explicit StopStrings(std::vector<std::string> strings);
 
+  // The memory that the search for `stop` holds, at most.
+  static size_t BytesFor(const std::string& stop) {
+    return 3 * sizeof(Search) + stop.capacity() + stop.size() * sizeof(uint32_t);
+  }
+
   // The text that can no longer be part of a stop string.
   std::string Push(absl::string_view text);
 
