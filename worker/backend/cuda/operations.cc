@@ -18,7 +18,8 @@ namespace {
 // reads.
 int PaddedRows(int num_rows, int max_rows) {
   const int power = static_cast<int>(std::bit_floor(static_cast<unsigned>(num_rows)));
-  return std::min(RoundUp(num_rows, std::clamp(power / 8, kMaxSkinnyTokens, 128)), max_rows);
+  const int multiple = std::max({kMaxSkinnyTokens, std::min(power / 8, 128), power / 32});
+  return std::min(RoundUp(num_rows, multiple), max_rows);
 }
 
 // All but the number of tokens that the choice of kernels depends on.
