@@ -10,7 +10,7 @@ foreach(library libcuda.so.1 libnvidia-ml.so.1)
     COMMAND ${CMAKE_COMMAND} -E create_symlink liblockstep_cuda.so ${emulated}/${library})
 endforeach()
 
-lockstep_test(cuda_backend SOURCES backend_test.cc LIBRARIES lockstep::test_job)
+lockstep_test(cuda_backend SOURCES backend_test.cc memory_test.cc LIBRARIES lockstep::test_job)
 add_dependencies(cuda_backend_test emulated_cuda_module)
 set_target_properties(cuda_backend_test PROPERTIES BUILD_RPATH ${emulated})
 set_tests_properties(cuda_backend PROPERTIES

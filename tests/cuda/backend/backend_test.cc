@@ -93,7 +93,7 @@ TEST(CudaServing, SamplesWhatTheCpuDoesThroughBatchingAndPreemption) {
   std::vector<Request> requests(20);
   for (int i = 0; i < std::ssize(requests); ++i) {
     requests[i] = {.prompt = std::vector<TokenId>(25 + i % 7, 10 + i),
-                   .max_tokens = 6 + i % 9,
+                   .max_tokens = 10 + i % 9,
                    .sampling = {.repetition_penalty = i % 3 == 0 ? 1.3F : 1,
                                 .presence_penalty = i % 5 == 0 ? 1.0F : 0,
                                 .temperature = i % 2 == 0 ? 0 : 1.5F,
