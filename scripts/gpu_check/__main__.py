@@ -22,14 +22,15 @@ BUDGET_SECONDS = 470  # The rest of the 8 minutes is for ending a last step that
 STEPS = [
     Step("ptx", 15, kernels.compare_wrappers),
     Step("kernels", 25, kernels.run_tests),
-    Step("grpc", 30, imported_late("serving", "round_trip")),
-    Step("families", 110, imported_late("families", "on_one_rank")),
-    Step("nccl", 60, imported_late("families", "on_two_ranks")),
+    Step("grpc", 20, imported_late("serving", "round_trip")),
+    Step("memory", 65, imported_late("memory", "check")),
+    Step("families", 95, imported_late("families", "on_one_rank")),
+    Step("nccl", 50, imported_late("families", "on_two_ranks")),
     Step("kernel-speed", 25, kernels.benchmark),
-    Step("model-speed", 85, imported_late("serving", "benchmark")),
-    Step("memcheck", 40, partial(kernels.run_sanitizer, "memcheck")),
-    Step("synccheck", 30, partial(kernels.run_sanitizer, "synccheck")),
-    Step("racecheck", 50, partial(kernels.run_sanitizer, "racecheck")),
+    Step("model-speed", 70, imported_late("serving", "benchmark")),
+    Step("memcheck", 35, partial(kernels.run_sanitizer, "memcheck")),
+    Step("synccheck", 25, partial(kernels.run_sanitizer, "synccheck")),
+    Step("racecheck", 45, partial(kernels.run_sanitizer, "racecheck")),
 ]
 
 

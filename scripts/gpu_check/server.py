@@ -23,7 +23,7 @@ MESSAGES = message_factory.GetMessages(
     list(descriptor_pb2.FileDescriptorSet.FromString(DESCRIPTORS.read_bytes()).file)
 )
 
-# Jobs that share a GPU must not each take what memory is free.
+# Small enough for several to share a GPU.
 SMALL_JOB = ["--max-model-len=512", "--max-num-seqs=24", "--kv-cache-memory-bytes=256MiB"]
 
 # NCCL refuses two ranks on one GPU unless they claim different hosts, and then needs sockets.
