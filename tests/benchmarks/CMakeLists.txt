@@ -11,4 +11,5 @@ add_test(NAME cpu_benchmark
 add_executable(scheduler_benchmark scheduler_benchmark.cc)
 target_link_libraries(scheduler_benchmark PRIVATE benchmark::benchmark lockstep::scheduler)
 add_test(NAME scheduler_benchmark
-  COMMAND scheduler_benchmark --benchmark_min_time=0 ${PROJECT_SOURCE_DIR}/tests/fixtures/configs)
+  COMMAND scheduler_benchmark --benchmark_min_time=0 --benchmark_filter=full
+          ${PROJECT_SOURCE_DIR}/tests/fixtures/configs)

@@ -25,7 +25,7 @@ constexpr const char* kEvents[] = {
     "cancellation in flight",
     "cancellation in swap",
     "compaction",
-    "compaction goes on",
+    "compaction near the limit",
     "exhaustion at the start",
     "exhaustion midway",
     "growth",

@@ -26,6 +26,7 @@ class MemoryAudit {
   void Sleeping(absl::Time until) const;
 
   bool is_resizing() const { return open_order_.has_value(); }
+  bool is_growing() const { return open_order_ > ranks_.Survey().num_pages; }
 
   // Whether growth from the present capacity has failed within the retry delay.
   bool has_just_failed() const;

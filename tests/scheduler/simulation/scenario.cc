@@ -115,11 +115,17 @@ void DrawCrowd(Dice& dice, Scenario& scenario) {
 
 // Many questions on one document, which comes after another and so has the higher pages.
 void DrawReaders(Dice& dice, Scenario& scenario) {
+  if (dice.OneIn(2)) {  // Room for both, and a shrink while the second is being read.
+    scenario.pool.floor_pages = scenario.layout.PagesFor(1);
+    scenario.pool.ceiling_pages = 3 * scenario.layout.PagesFor(kLongContext);
+    scenario.idle_time = scenario.longest_step;
+  }
   for (const int num_readers : {1, scenario.limits.max_num_seqs}) {
     std::vector<TokenId> document(dice.Between(kLongContext / 2, kLongContext - 100));
     for (TokenId& token : document) token = dice.Between(0, kVocabSize - 1);
     for (int left = num_readers; left > 0; --left) {
-      Arrive(scenario, {.prompt = document, .max_tokens = dice.Between(1, 40)}, kStart);
+      const int max_tokens = num_readers == 1 ? 25 : dice.Between(40, 70);
+      Arrive(scenario, {.prompt = document, .max_tokens = max_tokens}, kStart);
     }
   }
 }
@@ -138,7 +144,7 @@ Scenario DrawScenario(Dice& dice) {
       .layout = layout,
       .pool = DrawPool(dice, limits, layout),
       .caches_prefixes = !dice.OneIn(4),
-      .pipeline_depth = dice.Between(1, 2),
+      .pipeline_depth = dice.Among({1, 1, 2, 2, 2, 3}),
       .num_ranks = dice.Between(1, 3),
       .idle_time = Milliseconds(dice.Among({0, 40, 400, 10'000})),
       .longest_step = Milliseconds(dice.Among({4, 16, 64, 1600})),

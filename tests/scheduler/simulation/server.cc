@@ -151,7 +151,7 @@ class Server {
 
 }  // namespace
 
-void Simulate(uint64_t seed, Tally& tally) {
+void Simulate(uint64_t seed, Tally& tally) noexcept {
   Dice dice(seed);
   const Scenario scenario = DrawScenario(dice);
   Server(scenario, dice, tally).Run();

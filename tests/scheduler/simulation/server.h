@@ -11,7 +11,7 @@ namespace lockstep::simulation {
 using Tally = std::map<std::string_view, int64_t>;
 
 // Serves the seed's clients, and rests until the cache is at its floor. Any broken promise fails a
-// CHECK.
-void Simulate(uint64_t seed, Tally& tally);
+// CHECK, and an exception ends the process too.
+void Simulate(uint64_t seed, Tally& tally) noexcept;
 
 }  // namespace lockstep::simulation

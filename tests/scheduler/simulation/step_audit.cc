@@ -54,12 +54,14 @@ void StepAudit::Planned(const StepPlan& plan, std::span<const RequestUpdate> upd
   CHECK_EQ(std::ssize(in_flight_), scheduler_.num_steps_in_flight());
 
   const bool compacts = HasCopy(plan, PageCopy::Route::kWithinCache);
-  if (compacts) ++tally_[was_compacting_ ? "compaction goes on" : "compaction"];
+  if (compacts) ++tally_["compaction"];
+  if (compacts && plan.pages.size() > scenario_.layout.max_assignments() * 0.9) {
+    ++tally_["compaction near the limit"];
+  }
   if (HasCopy(plan, PageCopy::Route::kFromSwap)) ++tally_["swap in"];
   if (plan.restored_tokens.size() > scenario_.limits.max_restored_tokens() * 0.8) {
     ++tally_["restoring near the limit"];
   }
-  was_compacting_ = compacts;
 
   size_t num_chunks = 0;
   const Scheduler::Queue& running = scheduler_.running();
@@ -89,6 +91,7 @@ void StepAudit::Planned(const StepPlan& plan, std::span<const RequestUpdate> upd
               : running.rbegin()->first < waiting.begin()->first)
         << "request " << waiting.begin()->first << " is passed over";
   }
+  if (memory_.is_growing() && !memory_.has_just_failed()) CheckHeadroom(plan);
   CheckPreemptions();
   for (const RequestUpdate& update : updates) CheckExhaustion(update);
   CheckPages();
@@ -149,6 +152,23 @@ void StepAudit::CheckProgress(RequestId id, const Sequence& sequence, bool is_ol
         before_.num_kv_pages_used + num_needed > before_.num_kv_pages_committed)
       << "request " << id << " does not decode, though it has the pages";
   ++tally_["stream waits for memory"];
+}
+
+// While memory is on its way, a prompt takes no page that a stream will need for its next block.
+void StepAudit::CheckHeadroom(const StepPlan& plan) {
+  const KvLayout::Group& group = scenario_.layout.groups().front();
+  if (group.window < scenario_.limits.max_model_len) return;
+  const EngineLoad load = scheduler_.load();
+  int num_pages_left = load.num_kv_pages_committed - load.num_kv_pages_used;
+  for (const auto& [id, sequence] : scheduler_.running()) {
+    const auto [begin, end] = PositionsOf(sequence.slot, plan.chunks);
+    const int covered = RoundUp(end, kBlockTokens);
+    if (end - begin > 1 && RoundUp(begin, kBlockTokens) < covered) {
+      CHECK_GE(num_pages_left, 0) << "request " << id << " takes the streams' pages";
+    } else if (end - begin == 1 && covered < sequence.final_length && !sequence.fully_planned) {
+      --num_pages_left;
+    }
+  }
 }
 
 void StepAudit::CheckPreemptions() {

@@ -44,6 +44,7 @@ class StepAudit {
   void CheckContract(const StepPlan& plan);
   void CheckHit(RequestId id, int num_tokens);
   void CheckProgress(RequestId id, const Sequence& sequence, bool is_oldest);
+  void CheckHeadroom(const StepPlan& plan);
   void CheckPreemptions();
   void CheckExhaustion(const RequestUpdate& update);
   void CheckPages();
@@ -58,7 +59,6 @@ class StepAudit {
   EngineLoad before_;
   std::deque<std::vector<std::pair<RequestId, Range>>> in_flight_;
   std::unordered_set<uint64_t> committed_prefixes_;
-  bool was_compacting_ = false;
 
   std::vector<int64_t> page_table_;
   int64_t num_plans_ = 0;
