@@ -51,7 +51,7 @@ class BlockPool {
   // The prefix index. A filled block is kept like a cached one, but is found only once Publish has
   // given it a digest: its last tokens may be samples that rank 0 has yet to see.
   Filled MarkFilled(BlockId id);
-  void Publish(Filled block, const std::optional<PrefixDigest>& digest);
+  void Publish(Filled filled, const std::optional<PrefixDigest>& digest);
   std::optional<BlockId> Find(int kind, const PrefixDigest& digest) const;
 
   // At least num_live(). Until is_compact(), call nothing that allocates.

@@ -21,7 +21,7 @@ Scheduler::Scheduler(const StepLimits& limits, const KvLayout& layout, const KvP
 }
 
 void Scheduler::Add(RequestId id, Request request) {
-  waiting_.try_emplace(waiting_.end(), id, std::move(request), limits_.max_model_len);
+  waiting_.emplace_hint(waiting_.end(), id, Sequence(std::move(request), limits_.max_model_len));
 }
 
 bool Scheduler::Remove(RequestId id) {
