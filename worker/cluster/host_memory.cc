@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <fstream>
 #include <limits>
 #include <string>
@@ -28,30 +27,35 @@ std::optional<int64_t> ReadField(const fs::path& file, const std::string& name) 
 
 // The last of a machine's memory is left to the programs that run from it.
 int64_t LessMargin(int64_t free_bytes, int64_t total_bytes) {
-  return free_bytes - std::clamp<int64_t>(total_bytes / 64, 8 << 20, 256 << 20);
+  const int64_t margin = std::clamp<int64_t>(total_bytes / 64, 8 << 20, 256 << 20);
+  return std::max<int64_t>(free_bytes - margin, 0);
 }
+
+int64_t HostBytes() { return int64_t{sysconf(_SC_PHYS_PAGES)} * getpagesize(); }
 
 }  // namespace
 
 int64_t SpareHostBytes() {
-  const int64_t host_bytes = int64_t{sysconf(_SC_PHYS_PAGES)} * getpagesize();
   const std::optional<int64_t> available_kib = ReadField("/proc/meminfo", "MemAvailable:");
-  int64_t spare = LessMargin(available_kib ? *available_kib << 10 : host_bytes, host_bytes);
-
+  int64_t spare = LessMargin(available_kib ? *available_kib << 10 : HostBytes(), HostBytes());
   for (const fs::path& folder : CgroupFolders()) {
-    int64_t limit = 0;
-    int64_t used = 0;
-    const bool version_1 = std::ifstream(folder / "memory.limit_in_bytes") >> limit &&
-                           std::ifstream(folder / "memory.usage_in_bytes") >> used;
-    const bool limited = version_1 || (std::ifstream(folder / "memory.max") >> limit &&
-                                       std::ifstream(folder / "memory.current") >> used);
-    if (!limited || limit >= host_bytes) continue;
-    for (const std::string list : {"active_file", "inactive_file"}) {
-      used -= ReadField(folder / "memory.stat", version_1 ? "total_" + list : list).value_or(0);
-    }
-    spare = std::min(spare, LessMargin(limit - used, limit));
+    spare = std::min(spare, SpareCgroupBytes(folder).value_or(spare));
   }
-  return std::max<int64_t>(spare, 0);
+  return spare;
+}
+
+std::optional<int64_t> SpareCgroupBytes(const fs::path& folder) {
+  int64_t limit = 0;
+  int64_t used = 0;
+  const bool version_1 = std::ifstream(folder / "memory.limit_in_bytes") >> limit &&
+                         std::ifstream(folder / "memory.usage_in_bytes") >> used;
+  const bool limited = version_1 || (std::ifstream(folder / "memory.max") >> limit &&
+                                     std::ifstream(folder / "memory.current") >> used);
+  if (!limited || limit >= HostBytes()) return std::nullopt;
+  for (const std::string list : {"active_file", "inactive_file"}) {
+    used -= ReadField(folder / "memory.stat", version_1 ? "total_" + list : list).value_or(0);
+  }
+  return LessMargin(limit - used, limit);
 }
 
 std::optional<int64_t> ResidentBytes() {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <optional>
 
 namespace lockstep {
@@ -9,6 +10,9 @@ namespace lockstep {
 // What this process can take without the host, or any cgroup that it is in, having to swap or to
 // kill. Cached files count as free.
 int64_t SpareHostBytes();
+
+// The same for one cgroup, of either version. Unset if it has no limit below the host's memory.
+std::optional<int64_t> SpareCgroupBytes(const std::filesystem::path& folder);
 
 // This process's resident set.
 std::optional<int64_t> ResidentBytes();
