@@ -26,6 +26,8 @@ constexpr int64_t kSchedulerBytesPerPage = 160;
 constexpr int64_t kSchedulerBytesPerBlock = 24;  // Of each running sequence.
 
 constexpr int64_t kLargestCapBytes = 1024 * kMiB;
+constexpr int64_t kSmallReserveBytes = 24 * kMiB;
+constexpr int64_t kLargestRequestBytes = 16 * kMiB;
 
 // While weights load, each thread stages a batch of rows as they are stored.
 int64_t StagingBytes(const JobPlan& job, const RankPlan& rank) {
@@ -56,7 +58,8 @@ int64_t RequestReserveBytes(const JobPlan& job) {
   const Ledger& ledger = job.ranks[0].ledger;
   const int64_t allocated =
       ledger.weights_bytes + ledger.workspace_bytes + job.KvBytes(0, job.pool.ceiling_pages);
-  const int64_t least = std::max(24 * kMiB - StepBytes(job) - SchedulerBytes(job), 16 * kMiB);
+  const int64_t least =
+      std::max(kSmallReserveBytes - StepBytes(job) - SchedulerBytes(job), 16 * kMiB);
   return std::clamp(allocated / 36, least, 2 * kLargestCapBytes);
 }
 
@@ -87,7 +90,10 @@ int64_t OverheadBytes(const JobPlan& job, int rank) {
 RequestCaps CapsFor(const JobPlan& job) {
   if (job.device == Device::kCuda) return {kLargestCapBytes, kLargestCapBytes};
   const Ledger& ledger = job.ranks[0].ledger;
-  const int64_t room = RequestReserveBytes(job) + ledger.budget_bytes - ledger.peak_bytes();
+  int64_t room = RequestReserveBytes(job) + ledger.budget_bytes - ledger.peak_bytes();
+  // One request is read before its size is known, outside the caps. A small plan with no budget to
+  // spare cannot set that much aside and still take a queue.
+  room -= std::clamp<int64_t>(room - kSmallReserveBytes, 0, kLargestRequestBytes);
   const int64_t queued_bytes = std::min(room / 3 * 2, kLargestCapBytes);
   return {queued_bytes, std::min(room - queued_bytes, kLargestCapBytes)};
 }

@@ -17,8 +17,8 @@ struct RequestCaps {
 // ceiling_pages, with which it never falls. On a CPU, rank 0's includes a reserve for requests.
 int64_t OverheadBytes(const JobPlan& job, int rank);
 
-// For a plan that is otherwise complete, and fits. On a CPU they are the reserve and what the plan
-// leaves of the budget, so they can never take rank 0 past it.
+// For a plan that is otherwise complete, and fits. On a CPU they come from the reserve and from
+// what the plan leaves of the budget.
 RequestCaps CapsFor(const JobPlan& job);
 
 }  // namespace lockstep
