@@ -9,6 +9,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/quantization.h"
 #include "kernels/types.h"
 
 namespace lockstep {
@@ -24,12 +25,34 @@ constexpr int64_t PackedBytes(DType dtype, int rows, int columns) {
   return int64_t{Padded(rows)} * Padded(columns) * ElementBytes(dtype);
 }
 
+// A quantized matrix is its codes, then its scales, then any zero points. The order within each is
+// the back end's own.
+struct QuantizedSizes {
+  constexpr QuantizedSizes(const Quantization& format, int rows, int columns)
+      : codes_bytes(int64_t{Padded(rows)} * Padded(columns) * format.bits() / 8),
+        num_scales(int64_t{Padded(rows)} * format.NumGroups(Padded(columns))),
+        scales_bytes(num_scales * ElementBytes(format.scale_dtype)),
+        zeros_bytes(format.has_zeros ? num_scales * format.bits() / 8 : 0) {}
+
+  int64_t codes_bytes;
+  int64_t num_scales;
+  int64_t scales_bytes;
+  int64_t zeros_bytes;
+};
+
+constexpr int64_t MatrixBytes(DType dtype, const Quantization& format, int rows, int columns) {
+  if (!format) return PackedBytes(dtype, rows, columns);
+  const QuantizedSizes sizes(format, rows, columns);
+  return RoundUp<int64_t>(sizes.codes_bytes + sizes.scales_bytes + sizes.zeros_bytes, 128);
+}
+
 // A view. `rows` and `columns` include the padding.
 struct PackedMatrix {
   std::byte* data = nullptr;
-  DType dtype = DType::kBFloat16;
+  DType dtype = DType::kBFloat16;  // What its weights are, or would be if they were not quantized.
   int rows = 0;
   int columns = 0;
+  Quantization quantization = {};  // Its group_size is a positive multiple of kPadding.
 };
 
 // Stores dense rows, [num_rows, num_columns] of `source_dtype`, from `first_row` on. Converts to

@@ -1,7 +1,7 @@
 add_subdirectory(client)
 
 add_executable(lockstep
-  download.cc host_gpus.cc main.cc mpirun.cc placement.cc plan.cc run.cc serve.cc supervisor.cc)
+  download.cc host_gpus.cc main.cc mpirun.cc placement.cc plan.cc plan_target.cc run.cc serve.cc supervisor.cc)
 target_link_libraries(lockstep
   PRIVATE CLI11::CLI11 lockstep::client lockstep::cluster lockstep::job_options lockstep::model
           ${CMAKE_DL_LIBS})

@@ -23,6 +23,7 @@ void AddPlanFlags(CLI::App& command, PlanOptions& options) {
   command.add_option("--gpu-memory", options.gpu_sizes, "The same by size, such as 24GiB")
       ->type_name("SIZE[,SIZE...]")
       ->take_last();
+  command.add_flag("--compare", options.compare, "Also plan for each weight format, side by side");
   command.add_flag("--json", options.json, "Print one JSON object");
 }
 

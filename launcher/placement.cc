@@ -8,19 +8,18 @@
 #include "worker/base/status.h"
 #include "worker/checkpoint/checkpoint.h"
 #include "worker/cluster/host.h"
-#include "worker/model/weights.h"
 
 namespace lockstep {
 namespace {
 
-// A CPU keeps weights as the tensor files have them, so their headers count if they are at hand.
-absl::StatusOr<ModelConfig> FetchConfig(const JobOptions& options, Device device) {
+// The tensor files have the last word on types and formats, so their headers count if at hand.
+absl::StatusOr<ModelConfig> FetchConfig(const JobOptions& options) {
   ASSIGN_OR_RETURN(const std::filesystem::path folder,
                    LocateModel(options.source, ModelFiles::kConfig));
   ASSIGN_OR_RETURN(ModelConfig config, ReadModelConfig(folder));
-  if (device == Device::kCpu && options.engine.load_format != LoadFormat::kDummy) {
+  if (options.engine.load_format != LoadFormat::kDummy) {
     const auto checkpoint = OpenCheckpoint(folder, config);
-    if (checkpoint.ok()) config.dtype = StoredDType(config, **checkpoint);
+    if (checkpoint.ok()) AdoptStoredFormats(**checkpoint, config);
   }
   return config;
 }
@@ -38,7 +37,7 @@ absl::StatusOr<Placement> Place(const JobOptions& options, const Machine& machin
   EngineOptions engine = options.engine;
   engine.device = machine.device();
   RETURN_IF_ERROR(CheckOptions(engine));
-  ASSIGN_OR_RETURN(const ModelConfig config, FetchConfig(options, engine.device));
+  ASSIGN_OR_RETURN(const ModelConfig config, FetchConfig(options));
   const int num_ranks =
       options.num_ranks ? *options.num_ranks : DefaultNumRanks(config, engine, machine);
   ASSIGN_OR_RETURN(Draft draft,
@@ -48,7 +47,7 @@ absl::StatusOr<Placement> Place(const JobOptions& options, const Machine& machin
                            " can be seen; use -np ", machine.gpus.size(), ", or --device cpu");
   }
   std::vector<Suggestion> suggestions;
-  if (!draft.fits()) suggestions = Suggest(draft, engine, machine);
+  if (!draft.fits()) suggestions = Suggest(config, draft, engine, machine);
   return Placement{std::move(draft), std::move(suggestions)};
 }
 

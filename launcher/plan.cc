@@ -1,107 +1,24 @@
 #include <algorithm>
 #include <array>
 #include <iterator>
-#include <limits>
 #include <vector>
 
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
-#include <absl/strings/str_split.h>
 #include <nlohmann/json.hpp>
 
 #include "launcher/client/formats.h"
 #include "launcher/placement.h"
+#include "launcher/plan_target.h"
 #include "launcher/subcommands.h"
-#include "worker/base/quote.h"
 #include "worker/base/sizes.h"
 #include "worker/base/status.h"
 #include "worker/plan/gpu_cards.h"
 #include "worker/plan/ledger_table.h"
+#include "worker/plan/quantization_choice.h"
 
 namespace lockstep {
 namespace {
-
-constexpr int64_t kMaxGpuBytes = int64_t{1} << 50;
-
-// What a plan is for: the GPUs that the flags describe, or else this host.
-struct Target {
-  Machine machine;
-  std::vector<HostGpu> gpus;
-  std::string flag;                // That described them, if one did.
-  std::vector<std::string> items;  // Its list, by GPU.
-
-  std::string DeviceName(size_t rank) const {
-    return gpus.empty() ? "cpu" : gpus[machine.has_any_number ? 0 : rank].name;
-  }
-};
-
-absl::StatusOr<HostGpu> GpuByName(absl::string_view name) {
-  ASSIGN_OR_RETURN(const GpuCard card, FindGpuCard(name));
-  return HostGpu{std::string(card.name), card.memory_mib << 20};
-}
-
-absl::StatusOr<HostGpu> GpuBySize(absl::string_view text) {
-  const std::optional<int64_t> bytes = ParseSize(text);
-  if (!bytes || *bytes < 1024 || *bytes > kMaxGpuBytes) {
-    return InvalidArgument(Quoted(text), " is not a GPU's size; write it like 24GiB or 40GB");
-  }
-  return HostGpu{absl::StrCat("GPU of ", FormatBytes(*bytes)), *bytes};
-}
-
-absl::StatusOr<Target> HostTarget(Device device) {
-  Target target;
-  if (device != Device::kCpu) target.gpus = FindHostGpus();
-  if (device == Device::kCuda && target.gpus.empty()) {
-    return InvalidArgument(
-        "--device cuda finds no GPU that it can use here; describe one with --gpu or --gpu-memory");
-  }
-  target.machine = HostMachine(target.gpus);
-  return target;
-}
-
-// A list of GPUs also sets the number of ranks in `job`.
-absl::StatusOr<Target> ChooseTarget(const PlanOptions& options, JobOptions& job) {
-  const bool by_name = options.gpu_names.has_value();
-  const std::optional<std::string>& list = by_name ? options.gpu_names : options.gpu_sizes;
-  if (!list) return HostTarget(job.engine.device);
-  const char* flag = by_name ? "--gpu" : "--gpu-memory";
-  if (by_name && options.gpu_sizes) {
-    return InvalidArgument("--gpu and --gpu-memory both describe the GPUs; give only one");
-  }
-  if (job.engine.device == Device::kCpu) {
-    return InvalidArgument(flag, " describes GPUs, and --device cpu uses none; give only one");
-  }
-
-  Target target = {.flag = flag, .items = absl::StrSplit(*list, ',')};
-  for (std::string& item : target.items) {
-    const absl::StatusOr<HostGpu> gpu = by_name ? GpuByName(item) : GpuBySize(item);
-    if (!gpu.ok()) return WithContext(flag, gpu.status());
-    target.gpus.push_back(*gpu);
-    target.machine.gpus.push_back({gpu->total_bytes});
-    std::erase(item, ' ');  // So that a suggestion can be pasted into a shell.
-  }
-  const int num_gpus = static_cast<int>(target.gpus.size());
-  target.machine.has_any_number = num_gpus == 1;
-  if (num_gpus == 1) return target;
-  if (job.num_ranks.value_or(num_gpus) != num_gpus) {
-    return InvalidArgument("-np is ", *job.num_ranks, ", but ", flag, " lists ", num_gpus,
-                           " GPUs, one for each rank; leave out -np, or name a single kind of GPU");
-  }
-  job.num_ranks = num_gpus;
-  return target;
-}
-
-// To decode a token, every rank reads its weights once, and the slowest sets the pace.
-std::optional<double> TokensPerSecondBound(const JobPlan& job, const Target& target) {
-  double bound = std::numeric_limits<double>::infinity();
-  for (int rank = 0; rank < std::ssize(job.ranks); ++rank) {
-    const absl::StatusOr<GpuCard> card = FindGpuCard(target.DeviceName(rank));
-    if (!card.ok()) return std::nullopt;
-    bound = std::min(bound, 1e9 * card->gigabytes_per_second /
-                                static_cast<double>(BytesReadPerToken(job, rank)));
-  }
-  return bound;
-}
 
 // Where the plan is less than its user may think.
 std::vector<std::string> Notes(const Draft& draft, const Target& target,
@@ -152,7 +69,7 @@ Json OrNull(const std::optional<T>& value) {
   return value ? Json(*value) : Json();
 }
 
-std::string PlanJson(const Placement& placement, const Target& target, const JobOptions& options) {
+Json PlanJson(const Placement& placement, const Target& target, const JobOptions& options) {
   const Draft& draft = placement.draft;
   const JobPlan& job = draft.job;
   Json ranks = Json::array();
@@ -167,20 +84,20 @@ std::string PlanJson(const Placement& placement, const Target& target, const Job
                            {"num_gpus_lacking", suggestion.num_gpus_lacking},
                            {"text", suggestion.text}});
   }
-  return ToJsonLine({{"model", options.source.model},
-                     {"fits", draft.fits()},
-                     {"max_model_len", job.limits.max_model_len},
-                     {"num_kv_pages", job.pool.ceiling_pages},
-                     {"kv_capacity", draft.fits() ? CapacityJson(job.kv_capacity()) : Json()},
-                     {"caps", draft.fits() ? CapsJson(job.caps) : Json()},
-                     {"limiting_rank", OrNull(job.limiting_rank)},
-                     {"tokens_per_second_bound",
-                      draft.fits() ? OrNull(TokensPerSecondBound(job, target)) : Json()},
-                     {"shortfall", ShortfallJson(draft)},
-                     {"suggestions", suggestions},
-                     {"notes", Notes(draft, target, options.engine)},
-                     {"ranks", ranks}}) +
-         '\n';
+  return {{"model", options.source.model},
+          {"quantization", DescribeFormats(job.config)},
+          {"fits", draft.fits()},
+          {"max_model_len", job.limits.max_model_len},
+          {"num_kv_pages", job.pool.ceiling_pages},
+          {"kv_capacity", draft.fits() ? CapacityJson(job.kv_capacity()) : Json()},
+          {"caps", draft.fits() ? CapsJson(job.caps) : Json()},
+          {"limiting_rank", OrNull(job.limiting_rank)},
+          {"tokens_per_second_bound",
+           draft.fits() ? OrNull(TokensPerSecondBound(job, target)) : Json()},
+          {"shortfall", ShortfallJson(draft)},
+          {"suggestions", suggestions},
+          {"notes", Notes(draft, target, options.engine)},
+          {"ranks", ranks}};
 }
 
 // "2 x A100-40GB", or "H100, L4"
@@ -219,6 +136,47 @@ std::string PlanTable(const Placement& placement, const Target& target, const Jo
   return absl::StrJoin(lines, "\n") + "\n";
 }
 
+struct Alternative {
+  std::string format;
+  Placement placement;
+};
+
+// The model as it is stored and, if that is in floats, in each format that it can take on load.
+absl::StatusOr<std::vector<Alternative>> PlanEachFormat(JobOptions job, const Target& target) {
+  job.engine.quantization = job.engine.quantize = nullptr;
+  ASSIGN_OR_RETURN(Placement stored, Place(job, target.machine));
+  const std::string method = stored.draft.job.config.quant_method;
+  std::vector<Alternative> alternatives = {{method.empty() ? "none" : method, std::move(stored)}};
+  if (!method.empty()) return alternatives;
+  for (const QuantizationWord& word : OnLoadWords()) {
+    job.engine.quantization = &word;
+    ASSIGN_OR_RETURN(Placement placement, Place(job, target.machine));
+    alternatives.push_back({word.word, std::move(placement)});
+  }
+  return alternatives;
+}
+
+std::string ComparisonTable(std::span<const Alternative> alternatives, const Target& target) {
+  std::vector<TableRow> rows = {{"--quantization", "ranks", "weights a rank", "of floats", "fits",
+                                 "context", "KV tokens", "tokens/s bound"}};
+  for (const auto& [format, placement] : alternatives) {
+    const JobPlan& job = placement.draft.job;
+    const Ledger& ledger = std::ranges::max_element(job.ranks, {}, [](const RankPlan& rank) {
+                             return rank.ledger.weights_bytes;
+                           })->ledger;
+    const bool fits = placement.draft.fits();
+    const std::optional<double> bound = TokensPerSecondBound(job, target);
+    rows.push_back(
+        {format, absl::StrCat(job.ranks.size()), FormatBytes(ledger.weights_bytes),
+         absl::StrFormat("%.1f%%", 100 * static_cast<double>(ledger.weights_bytes) /
+                                       static_cast<double>(ledger.unquantized_weights_bytes)),
+         fits ? "yes" : "no", fits ? absl::StrCat(job.limits.max_model_len) : "",
+         fits ? absl::StrCat(job.kv_capacity().num_tokens) : "",
+         fits && bound ? absl::StrFormat("%.1f", *bound) : ""});
+  }
+  return absl::StrCat("\n", absl::StrJoin(AlignTable(rows), "\n"), "\n");
+}
+
 }  // namespace
 
 absl::Status Plan(JobOptions job, const PlanOptions& options) {
@@ -230,10 +188,26 @@ absl::Status Plan(JobOptions job, const PlanOptions& options) {
     const absl::Status card = FindGpuCard(target.DeviceName(rank)).status();
     if (absl::IsUnimplemented(card)) return card;
   }
-  RETURN_IF_ERROR(
-      Print(options.json ? PlanJson(placement, target, job) : PlanTable(placement, target, job)));
-  return placement.draft.fits() ? absl::OkStatus()
-                                : Refusal(placement.draft, placement.suggestions);
+  std::vector<Alternative> alternatives;
+  if (options.compare) {
+    ASSIGN_OR_RETURN(alternatives, PlanEachFormat(job, target));
+  }
+  if (options.json) {
+    Json json = PlanJson(placement, target, job);
+    for (Alternative& alternative : alternatives) {
+      for (Suggestion& suggestion : alternative.placement.suggestions) Relist(target, suggestion);
+      json["formats"][alternative.format] = PlanJson(alternative.placement, target, job);
+    }
+    RETURN_IF_ERROR(Print(ToJsonLine(json) + '\n'));
+  } else {
+    RETURN_IF_ERROR(Print(PlanTable(placement, target, job) +
+                          (options.compare ? ComparisonTable(alternatives, target) : "")));
+  }
+  const auto fits = [](const Alternative& alternative) {
+    return alternative.placement.draft.fits();
+  };
+  if (placement.draft.fits() || std::ranges::any_of(alternatives, fits)) return absl::OkStatus();
+  return Refusal(placement.draft, placement.suggestions);
 }
 
 }  // namespace lockstep

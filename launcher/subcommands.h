@@ -16,6 +16,7 @@ struct PlanOptions {
   // Between commas, one for each rank; or just one, for any number of ranks.
   std::optional<std::string> gpu_names;
   std::optional<std::string> gpu_sizes;
+  bool compare = false;
   bool json = false;
 };
 

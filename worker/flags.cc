@@ -11,6 +11,7 @@
 #include <absl/strings/str_join.h>
 
 #include "worker/base/sizes.h"
+#include "worker/plan/quantization_choice.h"
 
 namespace lockstep {
 namespace {
@@ -79,6 +80,31 @@ CLI::Option* AddChoice(CLI::App& command, const std::string& name, Value& value,
   return command.add_option_function<std::string>(name, set, help)
       ->check(CLI::IsMember(names).description(""))
       ->type_name(absl::StrJoin(names, "|"));
+}
+
+void AddQuantizationFlags(CLI::App& command, EngineOptions& engine) {
+  const auto choices = [](std::span<const QuantizationWord> words) {
+    std::map<std::string, const QuantizationWord*> choices = {{"none", nullptr}};
+    for (const QuantizationWord& word : words) choices[word.word] = &word;
+    return choices;
+  };
+  AddChoice<const QuantizationWord*>(
+      command, "--quantization,-q", engine.quantization, choices(QuantizationWords()),
+      "Quantize float weights on load: int8, fp8, int4, nf4 or fp4. As in vLLM, bitsandbytes is "
+      "nf4. A quantized checkpoint needs no flag")
+      ->type_name("FORMAT");
+  AddChoice<const QuantizationWord*>(
+      command, "--quantize", engine.quantize, choices(QuantizeWords()),
+      "The same in text-generation-inference's words: eetq and bitsandbytes (both int8), fp8, "
+      "bitsandbytes-nf4 or bitsandbytes-fp4")
+      ->type_name("FORMAT");
+  std::map<std::string, std::optional<Codes>> head = {{"auto", std::nullopt},
+                                                      {"none", Codes::kNone}};
+  for (const QuantizationWord& word : OnLoadWords()) head[word.word] = word.codes;
+  AddChoice<std::optional<Codes>>(command, "--head-quantization", engine.head_quantization, head,
+                                  "For the output head: none, or a format (default: int8 if "
+                                  "quantizing on load, else as stored)")
+      ->type_name("FORMAT");
 }
 
 // Puts the flags that `add` defines in `group`. As in most programs, the last value given counts.
@@ -176,6 +202,7 @@ void AddEngineFlags(CLI::App& command, JobOptions& options) {
          {"bfloat16", Precision::kBFloat16},
          {"float32", Precision::kFloat32}},
         "auto is bfloat16, but CPUs keep weights as stored; float32 rounds nothing");
+    AddQuantizationFlags(command, engine);
     AddChoice<LoadFormat>(command, "--load-format", engine.load_format,
                           {{"auto", LoadFormat::kSafetensors},
                            {"safetensors", LoadFormat::kSafetensors},

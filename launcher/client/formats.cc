@@ -24,7 +24,8 @@ Ledger PlannedOf(const v1::RankStatus& rank) {
           .overhead_bytes = planned.overhead_bytes(),
           .kv_floor_bytes = planned.kv_floor_bytes(),
           .kv_ceiling_bytes = planned.kv_ceiling_bytes(),
-          .swap_bytes = planned.swap_bytes()};
+          .swap_bytes = planned.swap_bytes(),
+          .unquantized_weights_bytes = planned.unquantized_weights_bytes()};
 }
 
 MeasuredMemory MeasuredOf(const v1::RankStatus& rank) {
@@ -91,7 +92,8 @@ Json LedgerJson(const Ledger& ledger) {
           {"overhead_bytes", ledger.overhead_bytes},
           {"kv_floor_bytes", ledger.kv_floor_bytes},
           {"kv_ceiling_bytes", ledger.kv_ceiling_bytes},
-          {"swap_bytes", ledger.swap_bytes}};
+          {"swap_bytes", ledger.swap_bytes},
+          {"unquantized_weights_bytes", ledger.unquantized_weights_bytes}};
 }
 
 Json CapacityJson(const KvCapacity& capacity) {
@@ -109,6 +111,7 @@ std::string StatusJson(const v1::GetStatusResponse& status) {
   for (const v1::RankStatus& rank : status.ranks()) ranks.push_back(ToJson(rank));
   return ToJsonLine(
              {{"model", status.model()},
+              {"quantization", status.quantization()},
               {"fits", true},
               {"max_model_len", status.max_model_len()},
               {"vocab_size", status.vocab_size()},
@@ -154,8 +157,10 @@ std::string StatusTable(const v1::GetStatusResponse& status) {
     measured.push_back(MeasuredOf(rank));
     host_width = std::max<int>(host_width, rank.host().size());
   }
-  absl::StrAppend(&table, absl::StrJoin(LedgerTable(planned, measured), "\n"), "\n",
-                  CapacityLine(CapacityOf(status), status.max_model_len()), "\n\n");
+  absl::StrAppend(&table, absl::StrJoin(LedgerTable(planned, measured), "\n"), "\n");
+  if (!status.quantization().empty())
+    absl::StrAppend(&table, QuantizationLine(status.quantization()), "\n");
+  absl::StrAppend(&table, CapacityLine(CapacityOf(status), status.max_model_len()), "\n\n");
 
   absl::StrAppendFormat(&table, "rank  %-*s  %7s  device\n", host_width, "host", "pid");
   for (const v1::RankStatus& rank : status.ranks()) {

@@ -11,6 +11,7 @@
 #include "worker/plan/gpu_cards.h"
 #include "worker/plan/job_plan.h"
 #include "worker/plan/ledger_table.h"
+#include "worker/plan/quantization_choice.h"
 #include "worker/plan/step_plan.h"
 #include "worker/plan/suggestions.h"
 
@@ -50,7 +51,8 @@ std::vector<std::string> Advice(const std::string& name, EngineOptions options,
   const Draft draft = DraftJob(Config(name), options, machine.Divide(num_ranks, {})).value();
   EXPECT_FALSE(draft.fits());
   std::vector<std::string> texts;
-  for (const Suggestion& one : Suggest(draft, options, machine)) texts.push_back(one.text);
+  for (const Suggestion& one : Suggest(Config(name), draft, options, machine))
+    texts.push_back(one.text);
   return texts;
 }
 
@@ -214,6 +216,8 @@ void Apply(std::span<const std::string> flags, EngineOptions& options, int& num_
     if (flag == "--kv-cache-memory-bytes") options.kv_cache_memory_bytes = number;
     if (flag == "--swap-space") options.swap_space_bytes = number;
     if (flag == "--gpu-memory-utilization") options.gpu_memory_utilization = std::stod(text);
+    if (flag == "--quantization")
+      options.quantization = &*std::ranges::find(OnLoadWords(), text, &QuantizationWord::word);
     if (flag == "--dtype") options.precision = Precision::kBFloat16;
     if (flag == "--kv-cache-policy") options.kv_cache_policy = KvPolicy::kElastic;
   }
@@ -222,7 +226,7 @@ void Apply(std::span<const std::string> flags, EngineOptions& options, int& num_
 void ExpectSound(const JobPlan& job) {
   EXPECT_GE(job.pool.ceiling_pages, job.kv.PagesFor(job.limits.max_model_len));
   EXPECT_LE(job.pool.floor_pages, job.pool.ceiling_pages);
-  for (const auto& [shard, num_threads, page_bytes, ledger] : job.ranks) {
+  for (const auto& [shard, num_threads, page_bytes, weights, ledger] : job.ranks) {
     EXPECT_LE(ledger.peak_bytes(), ledger.budget_bytes);
     EXPECT_GE(ledger.kv_ceiling_bytes, job.pool.ceiling_pages * page_bytes);
     EXPECT_EQ(ledger.kv_ceiling_bytes % (job.device == Device::kCuda ? 2 * kMiB : page_bytes), 0);
@@ -263,7 +267,7 @@ TEST(Suggestions, EachOneFitsWhenTaken) {
       ExpectSound(draft.job);
       continue;
     }
-    for (const Suggestion& suggestion : Suggest(draft, options, machine)) {
+    for (const Suggestion& suggestion : Suggest(config, draft, options, machine)) {
       SCOPED_TRACE(suggestion.text);
       EngineOptions changed = options;
       int ranks = num_ranks;
@@ -284,12 +288,13 @@ TEST(Suggestions, EachOneFitsWhenTaken) {
 }
 
 TEST(Suggestions, KnowWhatTheMachineHas) {
+  const auto in_int8 = testing::StartsWith("--quantization int8 (for a context of ");
   EXPECT_THAT(Advice("gemma-3-27b-it", {}, {.gpus = {{40 * kGiB}, {40 * kGiB}}}, 1),
-              ElementsAre("-np 2"));
+              ElementsAre("-np 2", in_int8));
   EXPECT_THAT(Advice("gemma-3-27b-it", {}, {.gpus = {{40 * kGiB}}}, 1),
-              ElementsAre("-np 2 (with 1 more GPU)"));
+              ElementsAre("-np 2 (with 1 more GPU)", in_int8));
   // More CPU ranks would share the same 40 GiB. They help only against a limit for each.
-  EXPECT_THAT(Advice("gemma-3-27b-it", {}, {.host_bytes = 40 * kGiB}, 1), ElementsAre());
+  EXPECT_THAT(Advice("gemma-3-27b-it", {}, {.host_bytes = 40 * kGiB}, 1), ElementsAre(in_int8));
   EXPECT_THAT(
       Advice("gemma-3-27b-it", {.memory_limit_bytes = 40 * kGiB}, {.host_bytes = 200 * kGiB}, 1),
       Contains("-np 2"));

@@ -64,6 +64,7 @@ void WriteRank(const RankInfo& rank, const MeasuredMemory& memory, v1::RankStatu
   planned.set_kv_floor_bytes(rank.planned.kv_floor_bytes);
   planned.set_kv_ceiling_bytes(rank.planned.kv_ceiling_bytes);
   planned.set_swap_bytes(rank.planned.swap_bytes);
+  planned.set_unquantized_weights_bytes(rank.planned.unquantized_weights_bytes);
 }
 
 void WriteScoredToken(const ScoredToken& token, v1::ScoredToken& out) {
@@ -224,6 +225,7 @@ v1::GetStatusResponse DescribeServer(const ServedModel& model, const Engine& eng
   status.set_model(model.name);
   status.set_max_model_len(engine.limits().max_model_len);
   status.set_vocab_size(engine.limits().vocab_size);
+  status.set_quantization(engine.quantization());
   status.set_supports_chat(model.chat_template.ok());
   const std::vector<MeasuredMemory> memory = engine.memory();
   for (const RankInfo& rank : engine.ranks())

@@ -9,6 +9,7 @@
 #include <absl/status/statusor.h>
 
 #include "kernels/packed_matrix.h"
+#include "kernels/quantized_rows.h"
 #include "kernels/types.h"
 #include "worker/plan/buffers.h"
 #include "worker/plan/ledger.h"
@@ -16,11 +17,26 @@
 
 namespace lockstep {
 
+// Where each column of a matrix finds its input, if not in the same column: because the checkpoint
+// grouped its columns in another order, or because a cut between ranks needed padding.
+struct InputOrder {
+  static constexpr int32_t kZero = -1;
+  static constexpr int32_t kRankStride = 1 << 20;
+
+  // [weight.columns], each kZero or rank * kRankStride + a column of that rank's input.
+  const int32_t* sources = nullptr;
+  // If so, which is on all ranks or none, they first show each other their inputs. If not, the
+  // input is this rank's own, and is named as rank 0's.
+  bool spans_ranks = false;
+};
+
 // These point into the back end's memory, and a matrix has the back end's own layout. A null
 // pointer means that the model has no such part.
 struct Linear {
   PackedMatrix weight;
   const float* bias = nullptr;
+  InputOrder order;
+  int first_output = 0;  // The column of MatMul's `out` at which its outputs start.
 };
 
 struct Norm {
@@ -46,11 +62,13 @@ class Operations {
   virtual ~Operations() = default;
 
   // kResidual = scale * the rows' embeddings, from whichever rank has them; kNormed = next(that).
+  // The table may be quantized, with its columns in their own order.
   virtual void Embed(const PackedMatrix& table, float scale, Norm next) = 0;
 
   virtual void MatMul(Buffer in, const Linear& linear, Buffer out) = 0;
 
-  // out = activation(gate(in)) * up(in)
+  // out = activation(gate(in)) * up(in). The two may differ in format and in order; where their
+  // orders are the same, so are the pointers.
   virtual void GatedMatMul(Buffer in, const Linear& gate, const Linear& up, Buffer out) = 0;
 
   // Normalizes and rotates queries and keys, caches keys and values, and attends.
@@ -61,7 +79,7 @@ class Operations {
 
   // Computes the logits of the plan's readouts, and scores or samples. Every rank ends up with the
   // results, and with each sample in its table of tokens.
-  virtual void ReadOut(Buffer in, const PackedMatrix& head) = 0;
+  virtual void ReadOut(Buffer in, const Linear& head) = 0;
 };
 
 // Issues a step's operations: the same ones each time, so a back end may record and replay them.
@@ -74,6 +92,16 @@ struct MatrixSource {
   int num_columns;
   // Copies some of the rows to `out`, dense. Several threads may call it at once.
   absl::FunctionRef<absl::Status(Range rows, std::byte* out)> read;
+};
+
+// A slice of a quantized one, already with the columns and groups of the back end's matrix.
+struct QuantizedSource {
+  // Some layouts are stored by column, and read far faster in batches of about this many weights.
+  static constexpr int kBatchWeights = 1 << 21;
+
+  int num_rows;
+  // Several threads may call it at once, each with its own `out`.
+  absl::FunctionRef<absl::Status(Range rows, QuantizedRows& out)> read;
 };
 
 // The part of a back end that one other thread may use, while steps run.
@@ -100,14 +128,20 @@ class Backend {
   // "cpu, avx2, 4 threads", for the log.
   virtual std::string Describe() const = 0;
 
-  virtual RankMemory& memory() { std::abort(); }
+  virtual RankMemory& memory() = 0;
 
   // Loading. The memory comes from the plan's weights_bytes, and lasts as long as the back end.
 
-  virtual PackedMatrix AllocateMatrix(int num_rows, int num_columns) = 0;
+  virtual PackedMatrix AllocateMatrix(int num_rows, int num_columns,
+                                      const Quantization& quantization) = 0;
   virtual absl::Status LoadRows(const MatrixSource& source, const PackedMatrix& matrix,
                                 int first_row) = 0;
+  virtual absl::Status LoadQuantizedRows(const QuantizedSource& /*source*/,
+                                         const PackedMatrix& /*matrix*/, int /*first_row*/) {
+    std::abort();
+  }
   virtual const float* LoadVector(std::span<const float> values) = 0;
+  virtual const int32_t* LoadIndices(std::span<const int32_t> /*indices*/) { std::abort(); }
 
   // Ends the loading, and does whatever must not wait for the first step. All ranks succeed, or all
   // get the same error.

@@ -226,6 +226,21 @@ TensorShape ShapeOf(const ModelConfig& config, TensorId tensor) {
   return {config.Extent(spec->rows), config.Extent(spec->columns)};
 }
 
+void AdoptStoredFormats(const Checkpoint& checkpoint, ModelConfig& config) {
+  std::optional<DType> dtype;
+  config.formats.clear();
+  for (const TensorId tensor : ListTensors(config)) {
+    if (tensor.bias || config.Find(tensor.role)->rows == Axis::kOne) continue;
+    if (const TensorFormat format = checkpoint.format(tensor); format.quantization) {
+      config.set_format(tensor.role, tensor.layer, format);
+    } else {
+      const DType own = checkpoint.dtype(tensor);
+      dtype = dtype.value_or(own) == own ? own : DType::kFloat32;
+    }
+  }
+  config.dtype = dtype.value_or(config.dtype);
+}
+
 absl::StatusOr<std::unique_ptr<Checkpoint>> OpenCheckpoint(const std::filesystem::path& folder,
                                                            const ModelConfig& config) {
   ASSIGN_OR_RETURN(WeightFiles files, WeightFiles::Open(folder));

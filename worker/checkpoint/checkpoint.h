@@ -7,6 +7,7 @@
 
 #include <absl/status/statusor.h>
 
+#include "kernels/quantized_rows.h"
 #include "kernels/types.h"
 #include "worker/checkpoint/model_config.h"
 
@@ -37,16 +38,38 @@ class Checkpoint {
  public:
   virtual ~Checkpoint() = default;
 
+  virtual TensorFormat format(TensorId /*tensor*/) const { return {}; }
+
+  // For floats.
+
   virtual DType dtype(TensorId tensor) const = 0;
 
   // Copies a slice to `out`, dense and row-major, in the tensor's own dtype. Reads nothing else.
   virtual absl::Status Read(TensorId tensor, Range rows, Range columns, std::byte* out) const = 0;
+
+  // For quantized matrices.
+
+  // Resizes `out` to a slice, with the scales of the groups that it touches. With a column order,
+  // `columns` are places in that order, in which groups are runs.
+  virtual absl::Status ReadQuantized(TensorId /*tensor*/, Range /*rows*/, Range /*columns*/,
+                                     QuantizedRows& /*out*/) const {
+    std::abort();
+  }
+
+  // The column at each place.
+  virtual absl::StatusOr<std::vector<int32_t>> ReadColumnOrder(TensorId /*tensor*/) const {
+    std::abort();
+  }
 };
 
 // Reads the headers of the safetensors files in `folder`, and checks every tensor of `config`.
 // Other tensors in the files are ignored.
 absl::StatusOr<std::unique_ptr<Checkpoint>> OpenCheckpoint(const std::filesystem::path& folder,
                                                            const ModelConfig& config);
+
+// Gives the files the last word on `config`'s formats, and on its dtype: the narrowest that holds
+// all the float matrices exactly.
+void AdoptStoredFormats(const Checkpoint& checkpoint, ModelConfig& config);
 
 // Random weights in `config.dtype`. A value depends on its place alone, not on how it is sliced.
 std::unique_ptr<Checkpoint> DummyCheckpoint(const ModelConfig& config);

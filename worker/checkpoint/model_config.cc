@@ -219,6 +219,15 @@ const TensorSpec* ModelConfig::Find(Role role) const {
   return found == tensors.end() ? nullptr : &*found;
 }
 
+TensorFormat ModelConfig::format(Role role, int layer) const {
+  return formats.empty() ? TensorFormat{} : formats[layer][static_cast<int>(role)];
+}
+
+void ModelConfig::set_format(Role role, int layer, const TensorFormat& format) {
+  formats.resize(num_layers());
+  formats[layer][static_cast<int>(role)] = format;
+}
+
 int64_t ModelConfig::CountParameters() const {
   int64_t count = 0;
   for (const TensorSpec& spec : tensors) {

@@ -4,11 +4,13 @@
 #include <array>
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include <absl/status/statusor.h>
 
+#include "kernels/quantization.h"
 #include "kernels/types.h"
 
 namespace lockstep {
@@ -46,6 +48,8 @@ enum class Role : uint8_t {
   kPostFfnNorm,
 };
 
+inline constexpr int kNumRoles = static_cast<int>(Role::kPostFfnNorm) + 1;
+
 // A weight of shape [rows, columns]. A norm's is [kOne, columns], and a bias is [kOne, rows].
 struct TensorSpec {
   Role role;
@@ -55,6 +59,16 @@ struct TensorSpec {
   bool has_bias = false;
 
   bool in_each_layer() const { return role >= Role::kAttentionNorm; }
+};
+
+// How one matrix is quantized, if it is.
+struct TensorFormat {
+  Quantization quantization;
+  // Set if its groups are not runs of consecutive columns (GPTQ's act-order), so that the columns
+  // are read in another order. It names the first matrix of the layer that has this same order.
+  std::optional<Role> column_order;
+
+  bool operator==(const TensorFormat&) const = default;
 };
 
 enum class LayerKind : uint8_t { kFull, kSliding };
@@ -90,6 +104,15 @@ struct ModelConfig {
 
   // The tensors that this model has. With tied embeddings there is no kHead.
   std::vector<TensorSpec> tensors;
+
+  // The quant_method of a quantized checkpoint, or empty.
+  std::string quant_method;
+  // By layer, then role; those outside the layers are at layer 0. Empty if all are floats. As with
+  // `dtype`, config.json predicts them and the files have the last word.
+  std::vector<std::array<TensorFormat, kNumRoles>> formats;
+
+  TensorFormat format(Role role, int layer) const;
+  void set_format(Role role, int layer, const TensorFormat& format);
 
   int num_layers() const { return static_cast<int>(layers.size()); }
   int Extent(Axis axis) const;

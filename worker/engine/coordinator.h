@@ -11,6 +11,7 @@
 #include "worker/engine/engine.h"
 #include "worker/engine/load_log.h"
 #include "worker/engine/rank.h"
+#include "worker/plan/quantization_choice.h"
 #include "worker/scheduler/kv_sizer.h"
 #include "worker/scheduler/scheduler.h"
 
@@ -40,6 +41,7 @@ class Coordinator final : public Engine {
   EngineLoad load() const override;
   KvCapacity kv_capacity() const override { return rank_.job().kv_capacity(); }
   RequestCaps caps() const override { return rank_.job().caps; }
+  std::string quantization() const override { return DescribeFormats(rank_.job().config); }
   std::vector<MeasuredMemory> memory() const override;
 
  private:

@@ -46,6 +46,7 @@ class Engine {
   virtual EngineLoad load() const = 0;
   virtual KvCapacity kv_capacity() const = 0;
   virtual RequestCaps caps() const = 0;
+  virtual std::string quantization() const = 0;  // In words; empty for floats.
 
   // By rank. KV is current, and the overhead at most a few seconds old.
   virtual std::vector<MeasuredMemory> memory() const = 0;

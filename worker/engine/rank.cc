@@ -12,6 +12,7 @@
 #include "worker/backend/cpu/cpu_backend.h"
 #include "worker/base/status.h"
 #include "worker/checkpoint/checkpoint.h"
+#include "worker/checkpoint/quantizer.h"
 #include "worker/cluster/host.h"
 #include "worker/model/weights.h"
 #include "worker/plan/ledger_table.h"
@@ -31,8 +32,8 @@ absl::StatusOr<OpenModel> Open(const std::filesystem::path& folder, LoadFormat f
     model.checkpoint = DummyCheckpoint(model.config);
   } else {
     ASSIGN_OR_RETURN(model.checkpoint, OpenCheckpoint(folder, model.config));
+    AdoptStoredFormats(*model.checkpoint, model.config);
   }
-  model.config.dtype = StoredDType(model.config, *model.checkpoint);
   return model;
 }
 
@@ -42,7 +43,7 @@ absl::string_view VisibleDevice() { return absl::NullSafeStringView(std::getenv(
 
 absl::StatusOr<std::unique_ptr<Rank>> Rank::Load(World& world, const std::filesystem::path& folder,
                                                  EngineOptions options) {
-  ASSIGN_OR_RETURN(const OpenModel model, world.Agree(Open(folder, options.load_format)));
+  ASSIGN_OR_RETURN(OpenModel model, world.Agree(Open(folder, options.load_format)));
   ASSIGN_OR_RETURN(const DeviceChoice device, ChooseDevice(world, options.device));
   options.device = device.gpu ? Device::kCuda : Device::kCpu;
   RankResources resources = ShareHost(world);
@@ -60,8 +61,8 @@ absl::StatusOr<std::unique_ptr<Rank>> Rank::Load(World& world, const std::filesy
                                           : CreateCpuBackend(rank->job_, world)));
   rank->LogPlacement(device);
 
-  const Shard& shard = rank->job_.ranks[world.rank()].shard;
-  ASSIGN_OR_RETURN(Weights weights, world.Agree(LoadWeights(model.config, shard, *model.checkpoint,
+  const auto checkpoint = QuantizeOnLoad(std::move(model.checkpoint), rank->job_.config);
+  ASSIGN_OR_RETURN(Weights weights, world.Agree(LoadWeights(rank->job_, world.rank(), *checkpoint,
                                                             *rank->backend_)));
   rank->decoder_.emplace(rank->job_, std::move(weights), *rank->backend_);
   RETURN_IF_ERROR(rank->decoder_->WarmUp());

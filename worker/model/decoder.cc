@@ -35,7 +35,7 @@ void Decoder::Run(Operations& ops) const {
     const LayerWeights& layer = layers[i];
     const Norm next = i + 1 < num_layers ? layers[i + 1].attention_norm : weights_.final_norm;
 
-    ops.MatMul(kNormed, layer.qkv, kQkv);
+    for (const Linear& part : layer.qkv) ops.MatMul(kNormed, part, kQkv);
     ops.Attend(kQkv, {i, layer.query_norm, layer.key_norm}, kAttended);
     ops.MatMulReduce(kAttended, layer.attention_output,
                      {.post = layer.post_attention_norm, .next = layer.ffn_norm});

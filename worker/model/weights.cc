@@ -1,19 +1,51 @@
 #include "worker/model/weights.h"
 
 #include <algorithm>
-#include <initializer_list>
+#include <numeric>
+#include <utility>
 
 #include "worker/base/status.h"
+#include "worker/plan/matrix_cut.h"
 
 namespace lockstep {
 namespace {
 
+// Lays a slice out as the back end holds it: with padding, and with scales repeated where the cut
+// made its groups smaller.
+void FitToCut(const QuantizedRows& slice, const MatrixCut& cut, QuantizedRows& out) {
+  const Quantization& format = cut.quantization();
+  out.Resize(slice.num_rows(), cut.width(), format.NumGroups(cut.width()));
+  const int first_group = cut.SourceGroup(0);
+  for (int row = 0; row < slice.num_rows(); ++row) {
+    // Padding meets inputs of zero, so any finite weight will do.
+    const std::span<uint8_t> codes = out.codes(row);
+    if (cut.moves_columns()) {
+      for (int column = 0; column < cut.width(); ++column) {
+        const int source = cut.SourceColumn(column);
+        codes[column] = source == MatrixCut::kPaddingColumn
+                            ? 0
+                            : slice.codes(row)[source - cut.columns().begin];
+      }
+    } else {
+      std::fill(std::ranges::copy(slice.codes(row), codes.begin()).out, codes.end(), 0);
+    }
+    for (int group = 0; group < out.num_groups(); ++group) {
+      const int source = cut.SourceGroup(group) - first_group;
+      out.scales(row)[group] = slice.scales(row)[source];
+      out.zeros(row)[group] = slice.zeros(row)[source];
+    }
+  }
+}
+
 // Keeps the first failure and reads nothing after it, so that its caller can list tensors plainly.
 class Loader {
  public:
-  Loader(const ModelConfig& config, const Shard& shard, const Checkpoint& checkpoint,
-         Backend& backend)
-      : config_(config), shard_(shard), checkpoint_(checkpoint), backend_(backend) {}
+  Loader(const JobPlan& job, int rank, const Checkpoint& checkpoint, Backend& backend)
+      : job_(job),
+        config_(job.config),
+        shard_(job.ranks[rank].shard),
+        checkpoint_(checkpoint),
+        backend_(backend) {}
 
   const absl::Status& status() const { return status_; }
 
@@ -25,40 +57,89 @@ class Loader {
     return {backend_.LoadVector(values)};
   }
 
-  // Stacks matrices that take the same input, so that one matmul serves them. Each is padded.
-  Linear LoadLinear(std::initializer_list<Role> roles, int layer = 0) {
-    int num_rows = 0;
-    for (const Role role : roles) num_rows += Padded(Slice(config_.Find(role)->rows).size());
-    const Range columns = Slice(config_.Find(*roles.begin())->columns);
-    const PackedMatrix matrix = backend_.AllocateMatrix(num_rows, columns.size());
-
-    std::vector<float> bias;
-    int first_row = 0;
-    for (const Role role : roles) {
-      const TensorSpec& spec = *config_.Find(role);
-      const Range rows = Slice(spec.rows);
-      LoadSlice({role, layer}, rows, columns, matrix, first_row);
-      if (shard_.HoldsBias(spec)) {
-        bias.resize(num_rows);
-        std::ranges::copy(ReadVector({role, layer, /*bias=*/true}, rows), &bias[first_row]);
-      }
-      first_row += Padded(rows.size());
+  // Their outputs follow each other, each padded.
+  std::vector<Linear> LoadLinears(std::span<const Role> roles, int layer) {
+    std::vector<Linear> linears;
+    int first_output = 0;
+    for (const MatrixStack& stack : StackMatrices(config_, shard_, roles, layer)) {
+      linears.push_back(LoadStack(stack));
+      linears.back().first_output = std::exchange(first_output, first_output + stack.num_rows());
     }
-    return {matrix, bias.empty() ? nullptr : backend_.LoadVector(bias)};
+    return linears;
   }
+
+  Linear LoadLinear(Role role, int layer = 0) { return LoadLinears({&role, 1}, layer).front(); }
 
  private:
   Range Slice(Axis axis) const { return shard_.Slice(config_, axis); }
 
-  void LoadSlice(TensorId tensor, Range rows, Range columns, const PackedMatrix& matrix,
-                 int first_row) {
-    if (!status_.ok()) return;
-    const auto read = [&](Range part, std::byte* out) {
-      return checkpoint_.Read(tensor, {rows.begin + part.begin, rows.begin + part.end}, columns,
-                              out);
+  Linear LoadStack(const MatrixStack& stack) {
+    const MatrixCut& first = stack.parts.front();
+    Linear linear = {
+        backend_.AllocateMatrix(stack.num_rows(), first.width(), first.quantization())};
+    std::vector<float> bias(stack.num_rows());
+    int first_row = 0;
+    for (const MatrixCut& cut : stack.parts) {
+      const auto [role, layer, is_bias] = cut.tensor();
+      if (status_.ok()) status_ = LoadSlice(cut, linear.weight, first_row);
+      if (shard_.HoldsBias(*config_.Find(role))) {
+        std::ranges::copy(ReadVector({role, layer, /*bias=*/true}, cut.rows()), &bias[first_row]);
+      }
+      first_row += Padded(cut.rows().size());
+    }
+    if (stack.has_bias) linear.bias = backend_.LoadVector(bias);
+    if (first.reorders_input() && status_.ok()) status_ = LoadOrder(first, linear.order);
+    return linear;
+  }
+
+  absl::Status LoadSlice(const MatrixCut& cut, const PackedMatrix& matrix, int first_row) {
+    const TensorId tensor = cut.tensor();
+    const Range rows = cut.rows();
+    const auto in_tensor = [&](Range part) {
+      return Range{rows.begin + part.begin, rows.begin + part.end};
     };
-    status_ = backend_.LoadRows({checkpoint_.dtype(tensor), rows.size(), columns.size(), read},
-                                matrix, first_row);
+    if (!cut.quantization()) {
+      const auto read = [&](Range part, std::byte* out) {
+        return checkpoint_.Read(tensor, in_tensor(part), cut.columns(), out);
+      };
+      return backend_.LoadRows({checkpoint_.dtype(tensor), rows.size(), cut.columns().size(), read},
+                               matrix, first_row);
+    }
+    const auto read = [&](Range part, QuantizedRows& out) {
+      RETURN_IF_ERROR(checkpoint_.ReadQuantized(tensor, in_tensor(part), cut.columns(), out));
+      const bool fits = !cut.moves_columns() && out.num_columns() == cut.width() &&
+                        out.num_groups() == cut.quantization().NumGroups(cut.width());
+      if (!fits) FitToCut(std::exchange(out, {}), cut, out);
+      return absl::OkStatus();
+    };
+    return backend_.LoadQuantizedRows({rows.size(), read}, matrix, first_row);
+  }
+
+  absl::Status LoadOrder(const MatrixCut& cut, InputOrder& order) {
+    const TensorId tensor = cut.tensor();
+    const Axis axis = config_.Find(tensor.role)->columns;
+    std::vector<int32_t> columns(config_.Extent(axis));
+    std::iota(columns.begin(), columns.end(), 0);
+    if (config_.format(tensor.role, tensor.layer).column_order) {
+      ASSIGN_OR_RETURN(columns, checkpoint_.ReadColumnOrder(tensor));
+    }
+    std::vector<int32_t> sources(cut.width(), InputOrder::kZero);
+    for (int column = 0; column < cut.width(); ++column) {
+      const int place = cut.SourceColumn(column);
+      if (place == MatrixCut::kPaddingColumn) continue;
+      sources[column] = cut.input_spans_ranks() ? Locate(axis, columns[place])
+                                                : columns[place] - cut.columns().begin;
+    }
+    order = {backend_.LoadIndices(sources), cut.input_spans_ranks()};
+    return absl::OkStatus();
+  }
+
+  // Where some rank computes `column` of an input that the ranks share out along `axis`.
+  int32_t Locate(Axis axis, int column) const {
+    for (int rank = 0;; ++rank) {
+      const Range own = job_.ranks[rank].shard.Slice(config_, axis);
+      if (own.contains(column)) return rank * InputOrder::kRankStride + column - own.begin;
+    }
   }
 
   std::vector<float> ReadVector(TensorId tensor, Range range) {
@@ -70,6 +151,7 @@ class Loader {
     return values;
   }
 
+  const JobPlan& job_;
   const ModelConfig& config_;
   const Shard& shard_;
   const Checkpoint& checkpoint_;
@@ -79,40 +161,33 @@ class Loader {
 
 }  // namespace
 
-absl::StatusOr<Weights> LoadWeights(const ModelConfig& config, const Shard& shard,
-                                    const Checkpoint& checkpoint, Backend& backend) {
+absl::StatusOr<Weights> LoadWeights(const JobPlan& job, int rank, const Checkpoint& checkpoint,
+                                    Backend& backend) {
   using enum Role;
-  Loader loader(config, shard, checkpoint, backend);
+  const ModelConfig& config = job.config;
+  Loader loader(job, rank, checkpoint, backend);
   Weights weights;
-  weights.embedding = loader.LoadLinear({kEmbedding}).weight;
+  weights.embedding = loader.LoadLinear(kEmbedding).weight;
   for (int layer = 0; layer < config.num_layers(); ++layer) {
     weights.layers.push_back({.attention_norm = loader.LoadNorm(kAttentionNorm, layer),
-                              .qkv = loader.LoadLinear({kQuery, kKey, kValue}, layer),
+                              .qkv = loader.LoadLinears(kQkvRoles, layer),
                               .query_norm = loader.LoadNorm(kQueryNorm, layer),
                               .key_norm = loader.LoadNorm(kKeyNorm, layer),
-                              .attention_output = loader.LoadLinear({kAttentionOutput}, layer),
+                              .attention_output = loader.LoadLinear(kAttentionOutput, layer),
                               .post_attention_norm = loader.LoadNorm(kPostAttentionNorm, layer),
                               .ffn_norm = loader.LoadNorm(kFfnNorm, layer),
-                              .gate = loader.LoadLinear({kGate}, layer),
-                              .up = loader.LoadLinear({kUp}, layer),
-                              .down = loader.LoadLinear({kDown}, layer),
+                              .gate = loader.LoadLinear(kGate, layer),
+                              .up = loader.LoadLinear(kUp, layer),
+                              .down = loader.LoadLinear(kDown, layer),
                               .post_ffn_norm = loader.LoadNorm(kPostFfnNorm, layer)});
-  }
-  weights.final_norm = loader.LoadNorm(kFinalNorm);
-  weights.head = config.Find(kHead) ? loader.LoadLinear({kHead}).weight : weights.embedding;
-  RETURN_IF_ERROR(loader.status());
-  return weights;
-}
-
-DType StoredDType(const ModelConfig& config, const Checkpoint& checkpoint) {
-  const DType first = checkpoint.dtype({Role::kEmbedding});
-  for (const TensorSpec& tensor : config.tensors) {
-    if (tensor.rows == Axis::kOne) continue;
-    for (int layer = 0; layer < (tensor.in_each_layer() ? config.num_layers() : 1); ++layer) {
-      if (checkpoint.dtype({tensor.role, layer}) != first) return DType::kFloat32;
+    if (config.format(kUp, layer) == config.format(kGate, layer)) {
+      weights.layers.back().up.order = weights.layers.back().gate.order;
     }
   }
-  return first;
+  weights.final_norm = loader.LoadNorm(kFinalNorm);
+  weights.head = config.Find(kHead) ? loader.LoadLinear(kHead) : Linear{weights.embedding};
+  RETURN_IF_ERROR(loader.status());
+  return weights;
 }
 
 }  // namespace lockstep

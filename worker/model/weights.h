@@ -6,13 +6,13 @@
 
 #include "worker/backend/backend.h"
 #include "worker/checkpoint/checkpoint.h"
-#include "worker/plan/shard.h"
+#include "worker/plan/job_plan.h"
 
 namespace lockstep {
 
 struct LayerWeights {
   Norm attention_norm;
-  Linear qkv;
+  std::vector<Linear> qkv;  // One, unless their formats differ.
   Norm query_norm;
   Norm key_norm;
   Linear attention_output;
@@ -30,14 +30,11 @@ struct Weights {
   PackedMatrix embedding;
   std::vector<LayerWeights> layers;
   Norm final_norm;
-  PackedMatrix head;  // The embedding again, if they are tied.
+  Linear head;  // The embedding again, if they are tied.
 };
 
-// Reads only the shard's slices of the checkpoint.
-absl::StatusOr<Weights> LoadWeights(const ModelConfig& config, const Shard& shard,
-                                    const Checkpoint& checkpoint, Backend& backend);
-
-// The narrowest type that holds all the checkpoint's matrices exactly.
-DType StoredDType(const ModelConfig& config, const Checkpoint& checkpoint);
+// Reads only the rank's slices of the checkpoint, whose formats are those of `job.config`.
+absl::StatusOr<Weights> LoadWeights(const JobPlan& job, int rank, const Checkpoint& checkpoint,
+                                    Backend& backend);
 
 }  // namespace lockstep

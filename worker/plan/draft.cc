@@ -8,6 +8,7 @@
 #include "worker/plan/bisect.h"
 #include "worker/plan/cpu_workspace.h"
 #include "worker/plan/cuda_workspace.h"
+#include "worker/plan/quantization_choice.h"
 
 namespace lockstep {
 namespace {
@@ -26,25 +27,22 @@ DType WeightDType(const ModelConfig& config, const EngineOptions& options) {
   return options.precision == Precision::kFloat32 ? DType::kFloat32 : DType::kBFloat16;
 }
 
-// Of all layers' copies of `tensor`.
-int64_t TensorBytes(const JobPlan& job, const Shard& shard, const TensorSpec& tensor) {
-  const auto vector_bytes = [](int size) { return Padded(size) * int64_t{sizeof(float)}; };
-  const int rows = shard.Slice(job.config, tensor.rows).size();
-  const int columns = shard.Slice(job.config, tensor.columns).size();
-  int64_t bytes = tensor.rows == Axis::kOne ? vector_bytes(columns)
-                                            : PackedBytes(job.weight_dtype, rows, columns);
-  if (shard.HoldsBias(tensor)) bytes += vector_bytes(rows);
-  return bytes * (tensor.in_each_layer() ? job.config.num_layers() : 1);
-}
-
 class Drafter {
  public:
   Drafter(const ModelConfig& config, const EngineOptions& options,
           std::span<const RankResources> resources)
-      : config_(config),
+      : config_(*ChooseFormats(config, options)),
         options_(options),
         resources_(resources),
-        shards_(*CutModel(config, std::ssize(resources))) {}
+        shards_(*CutModel(config_, std::ssize(resources))) {
+    ModelConfig unquantized = config_;
+    unquantized.formats.clear();
+    const DType dtype = WeightDType(config_, options_);
+    for (const Shard& shard : shards_) {
+      weights_.emplace_back(config_, shard, dtype);
+      unquantized_bytes_.push_back(WeightSizes(unquantized, shard, dtype).bytes);
+    }
+  }
 
   // Neighbours have no say in the context or the ceiling, so that a plan is the same on any day.
   Draft Finish() const {
@@ -87,15 +85,15 @@ class Drafter {
       job.ranks.push_back({.shard = shard,
                            .num_threads = resources_[rank].num_threads,
                            .page_bytes = int64_t{job.kv_format.bytes()} * shard.kv_heads.size() *
-                                         job.kv.layers_per_page()});
+                                         job.kv.layers_per_page(),
+                           .weights = weights_[rank]});
     }
 
     job.pool.swap_pages = CountPages(options_.swap_space_bytes / job.WidestPageBytes());
     for (int rank = 0; rank < num_ranks(); ++rank) {
       Ledger& ledger = job.ranks[rank].ledger;
-      for (const TensorSpec& tensor : config_.tensors) {
-        ledger.weights_bytes += TensorBytes(job, shards_[rank], tensor);
-      }
+      ledger.weights_bytes = weights_[rank].bytes;
+      ledger.unquantized_weights_bytes = unquantized_bytes_[rank];
       ledger.workspace_bytes = job.device == Device::kCuda ? CudaWorkspace(job, rank).total_bytes
                                                            : CpuWorkspace(job, rank).total_bytes();
       ledger.swap_bytes = job.pool.swap_pages * job.ranks[rank].page_bytes;
@@ -180,10 +178,12 @@ class Drafter {
     return {ledger.fixed_bytes() + ledger.kv_floor_bytes, has.memory_bytes - has.unavailable_bytes};
   }
 
-  const ModelConfig& config_;
+  const ModelConfig config_;
   const EngineOptions& options_;
   std::span<const RankResources> resources_;
   std::vector<Shard> shards_;
+  std::vector<WeightSizes> weights_;
+  std::vector<int64_t> unquantized_bytes_;
 };
 
 }  // namespace
@@ -217,8 +217,9 @@ int ExpectedContext(const ModelConfig& config, const EngineOptions& options) {
 int64_t BytesReadPerToken(const JobPlan& job, int rank) {
   const RankPlan& plan = job.ranks[rank];
   if (job.config.Find(Role::kHead) == nullptr) return plan.ledger.weights_bytes;
-  return plan.ledger.weights_bytes -
-         TensorBytes(job, plan.shard, *job.config.Find(Role::kEmbedding));
+  const MatrixCut embedding(job.config, plan.shard, {Role::kEmbedding});
+  return plan.ledger.weights_bytes - MatrixBytes(job.weight_dtype, embedding.quantization(),
+                                                 embedding.rows().size(), embedding.width());
 }
 
 }  // namespace lockstep

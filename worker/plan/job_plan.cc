@@ -8,6 +8,7 @@
 #include "worker/plan/bisect.h"
 #include "worker/plan/draft.h"
 #include "worker/plan/machine.h"
+#include "worker/plan/quantization_choice.h"
 #include "worker/plan/suggestions.h"
 
 namespace lockstep {
@@ -85,6 +86,7 @@ absl::Status CheckJob(const ModelConfig& config, const EngineOptions& options, i
         longest == config.max_positions ? "the model's context" : "a page table can hold", "; use ",
         longest, " or less");
   }
+  RETURN_IF_ERROR(ChooseFormats(config, options).status());
   return CutModel(config, num_ranks).status();
 }
 
@@ -92,7 +94,7 @@ absl::StatusOr<JobPlan> PlanJob(const ModelConfig& config, const EngineOptions& 
                                 std::span<const RankResources> resources) {
   ASSIGN_OR_RETURN(Draft draft, DraftJob(config, options, resources));
   if (draft.fits()) return std::move(draft.job);
-  return Refusal(draft, Suggest(draft, options, MachineOf(draft.job.device, resources)));
+  return Refusal(draft, Suggest(config, draft, options, MachineOf(draft.job.device, resources)));
 }
 
 absl::Status LowerCeiling(JobPlan& job, std::span<const MeasuredMemory> measured) {

@@ -12,6 +12,7 @@
 #include "worker/plan/kv_layout.h"
 #include "worker/plan/kv_pool.h"
 #include "worker/plan/ledger.h"
+#include "worker/plan/matrix_cut.h"
 #include "worker/plan/options.h"
 #include "worker/plan/overhead.h"
 #include "worker/plan/shard.h"
@@ -30,14 +31,15 @@ struct RankPlan {
   Shard shard;
   int num_threads;
   int64_t page_bytes;
+  WeightSizes weights;
   Ledger ledger;
 };
 
 struct JobPlan {
-  ModelConfig config;
+  ModelConfig config;  // With the formats that its matrices have once loaded.
   Device device;
   Precision precision;
-  DType weight_dtype;
+  DType weight_dtype;  // Of the matrices that are not quantized.
   KvBlockFormat kv_format;
   StepLimits limits;
   KvLayout kv;

@@ -14,7 +14,8 @@ struct Ledger {
   int64_t overhead_bytes = 0;  // An upper bound on all that our allocator does not hand out.
   int64_t kv_floor_bytes = 0;
   int64_t kv_ceiling_bytes = 0;
-  int64_t swap_bytes = 0;  // Host memory, outside the budget.
+  int64_t swap_bytes = 0;                 // Host memory, outside the budget.
+  int64_t unquantized_weights_bytes = 0;  // What the same weights would take as floats.
 
   int64_t fixed_bytes() const { return weights_bytes + workspace_bytes + overhead_bytes; }
   int64_t peak_bytes() const { return fixed_bytes() + kv_ceiling_bytes; }

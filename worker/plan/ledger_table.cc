@@ -6,38 +6,23 @@
 #include <utility>
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 
 #include "worker/base/sizes.h"
+#include "worker/plan/quantization_choice.h"
 
 namespace lockstep {
 namespace {
 
 constexpr int kBarWidth = 64;
 
-using Row = std::vector<std::string>;
-
-// Aligns cells to the right, and leaves out a column that has only its heading.
-std::vector<std::string> Align(const std::vector<Row>& rows) {
-  std::vector<std::string> lines(rows.size());
-  for (size_t column = 0; column < rows[0].size(); ++column) {
-    int width = 0;
-    for (const Row& row : std::span(rows).subspan(1)) {
-      width = std::max<int>(width, std::ssize(row[column]));
-    }
-    if (width == 0) continue;
-    width = std::max<int>(width, std::ssize(rows[0][column])) + (column == 0 ? 0 : 2);
-    for (size_t i = 0; i < rows.size(); ++i) {
-      absl::StrAppendFormat(&lines[i], "%*s", width, rows[i][column]);
-    }
-  }
-  for (std::string& line : lines) absl::StripTrailingAsciiWhitespace(&line);
-  return lines;
-}
-
-Row PlannedRow(size_t rank, const Ledger& ledger, bool labelled) {
+TableRow PlannedRow(size_t rank, const Ledger& ledger, bool labelled) {
   return {absl::StrCat(rank),
           labelled ? "planned" : "",
+          ledger.unquantized_weights_bytes > ledger.weights_bytes
+              ? FormatBytes(ledger.unquantized_weights_bytes)
+              : "",
           FormatBytes(ledger.weights_bytes),
           FormatBytes(ledger.workspace_bytes),
           FormatBytes(ledger.overhead_bytes),
@@ -49,12 +34,13 @@ Row PlannedRow(size_t rank, const Ledger& ledger, bool labelled) {
           ledger.swap_bytes > 0 ? FormatBytes(ledger.swap_bytes) : ""};
 }
 
-Row MeasuredRow(const MeasuredMemory& memory) {
+TableRow MeasuredRow(const MeasuredMemory& memory) {
   const int64_t allocated =
       memory.weights_bytes + memory.workspace_bytes + memory.kv_committed_bytes;
   const std::optional<int64_t> overhead = memory.overhead_bytes;
   return {"",
           "measured",
+          "",
           FormatBytes(memory.weights_bytes),
           FormatBytes(memory.workspace_bytes),
           overhead ? FormatBytes(*overhead) : "?",
@@ -86,17 +72,35 @@ std::string Bar(const Ledger& ledger, int64_t committed_bytes, int64_t full_widt
 
 }  // namespace
 
+std::vector<std::string> AlignTable(const std::vector<TableRow>& rows) {
+  std::vector<std::string> lines(rows.size());
+  for (size_t column = 0; column < rows[0].size(); ++column) {
+    int width = 0;
+    for (const TableRow& row : std::span(rows).subspan(1)) {
+      width = std::max<int>(width, std::ssize(row[column]));
+    }
+    if (width == 0) continue;
+    width = std::max<int>(width, std::ssize(rows[0][column])) + (column == 0 ? 0 : 2);
+    for (size_t i = 0; i < rows.size(); ++i) {
+      absl::StrAppendFormat(&lines[i], "%*s", width, rows[i][column]);
+    }
+  }
+  for (std::string& line : lines) absl::StripTrailingAsciiWhitespace(&line);
+  return lines;
+}
+
 std::vector<std::string> LedgerTable(std::span<const Ledger> planned,
                                      std::span<const MeasuredMemory> measured) {
-  std::vector<Row> rows = {{"rank", "", "weights", "workspace", "overhead", "KV floor", "KV now",
-                            "KV ceiling", "total", "budget", "host swap"}};
+  std::vector<TableRow> rows = {{"rank", "", "as floats", "weights", "workspace", "overhead",
+                                 "KV floor", "KV now", "KV ceiling", "total", "budget",
+                                 "host swap"}};
   int64_t widest_bytes = 1;
   for (size_t rank = 0; rank < planned.size(); ++rank) {
     rows.push_back(PlannedRow(rank, planned[rank], !measured.empty()));
     if (!measured.empty()) rows.push_back(MeasuredRow(measured[rank]));
     widest_bytes = std::max({widest_bytes, planned[rank].budget_bytes, planned[rank].peak_bytes()});
   }
-  std::vector<std::string> lines = Align(rows);
+  std::vector<std::string> lines = AlignTable(rows);
   for (size_t rank = 0; rank < planned.size(); ++rank) {
     const int64_t committed_bytes =
         measured.empty() ? planned[rank].kv_floor_bytes : measured[rank].kv_committed_bytes;
@@ -105,6 +109,10 @@ std::vector<std::string> LedgerTable(std::span<const Ledger> planned,
   }
   lines.emplace_back("      # weights  = workspace  + overhead  K KV  k KV on demand  ] budget");
   return lines;
+}
+
+std::string QuantizationLine(absl::string_view formats) {
+  return absl::StrCat("Weights: ", formats);
 }
 
 std::string CapacityLine(const KvCapacity& capacity, int max_model_len) {
@@ -119,6 +127,7 @@ std::vector<std::string> LedgerLines(const JobPlan& job, std::span<const Measure
   std::vector<Ledger> planned;
   for (const RankPlan& rank : job.ranks) planned.push_back(rank.ledger);
   std::vector<std::string> lines = LedgerTable(planned, measured);
+  if (!job.config.formats.empty()) lines.push_back(QuantizationLine(DescribeFormats(job.config)));
   lines.push_back(CapacityLine(job.kv_capacity(), job.limits.max_model_len));
   if (job.limiting_rank && job.ranks.size() > 1) {
     absl::StrAppend(&lines.back(), "; limited by the budget of rank ", *job.limiting_rank);

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <optional>
 
+#include "kernels/quantization.h"
+
 namespace lockstep {
 
 enum class Device : uint8_t { kAuto, kCpu, kCuda };
@@ -21,12 +23,22 @@ enum class KvPolicy : uint8_t {
   kFixed,    // The ceiling, from the start.
 };
 
+// A value of --quantization or --quantize.
+struct QuantizationWord {
+  const char* word;
+  Codes codes;              // What it makes of floats; kNone if it only names a method.
+  const char* method = "";  // The quant_method of the checkpoints that it names.
+};
+
 inline constexpr double kDefaultUtilization = 0.92;
 
 struct EngineOptions {
   Device device = Device::kAuto;
   Precision precision = Precision::kAuto;
   LoadFormat load_format = LoadFormat::kSafetensors;
+  const QuantizationWord* quantization = nullptr;
+  const QuantizationWord* quantize = nullptr;
+  std::optional<Codes> head_quantization;
   std::optional<int> threads;  // Of each CPU rank.
   std::optional<int> max_model_len;
   int max_num_seqs = 256;

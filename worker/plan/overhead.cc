@@ -42,7 +42,8 @@ int64_t StepBytes(const JobPlan& job) {
       limits.max_num_tokens * (sizeof(TokenId) + sizeof(Readout)) +
       limits.max_num_seqs * (2 * sizeof(Chunk) + kMaxLogitBiases * sizeof(LogitBias)) +
       limits.max_restored_tokens() * sizeof(TokenId) +
-      job.kv.max_assignments() * sizeof(PageAssignment) + job.pool.ceiling_pages * sizeof(PageCopy);
+      job.kv.max_assignments() * sizeof(PageAssignment) +
+      (int64_t{job.pool.ceiling_pages} + job.pool.swap_pages) * sizeof(PageCopy);
   return static_cast<int64_t>(2 * plan + limits.max_num_tokens * (sizeof(ReadoutResult) + 64));
 }
 

@@ -1,6 +1,7 @@
 #include "worker/plan/shard.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "kernels/packed_matrix.h"
 #include "worker/base/status.h"
@@ -30,13 +31,25 @@ Range CutHeads(const ModelConfig& config, int num_ranks, int rank) {
   return EvenPart(config.num_heads, num_ranks, rank);
 }
 
-// Cuts where no padding results, if every rank then gets something. The last ranks take the longer
-// parts, because the first ones have the extra heads.
-Range CutWidth(int width, int num_ranks, int rank) {
-  const int unit = CeilDiv(width, kPadding) >= num_ranks ? kPadding : 1;
+// Cuts in multiples of `unit`, or else where no padding results, if every rank then gets something.
+// The last ranks take the longer parts, because the first ones have the extra heads.
+Range CutWidth(int width, int unit, int num_ranks, int rank) {
+  while (CeilDiv(width, unit) < num_ranks) unit = unit % (2 * kPadding) == 0 ? unit / 2 : 1;
   const int num_units = CeilDiv(width, unit);
   const Range from_end = EvenPart(num_units, num_ranks, num_ranks - 1 - rank);
   return {(num_units - from_end.end) * unit, std::min((num_units - from_end.begin) * unit, width)};
+}
+
+// Whole groups of the matrix that takes the MLP's inner layer, so that no scale is repeated. Groups
+// so long that they would unbalance the ranks have few scales to repeat.
+int FfnUnit(const ModelConfig& config) {
+  constexpr int kLongestUnit = 128;
+  int unit = kPadding;
+  for (int layer = 0; layer < config.num_layers(); ++layer) {
+    const int group_size = config.format(Role::kDown, layer).quantization.group_size;
+    if (group_size > 0) unit = std::max(unit, std::gcd(group_size, kLongestUnit));
+  }
+  return unit;
 }
 
 }  // namespace
@@ -71,13 +84,14 @@ absl::StatusOr<std::vector<Shard>> CutModel(const ModelConfig& config, int num_r
     return InvalidArgument(num_ranks, " ranks cannot share a model with ", config.num_heads,
                            " attention heads; use -np ", most_ranks, " or fewer");
   }
+  const int ffn_unit = FfnUnit(config);
   std::vector<Shard> shards;
   for (int rank = 0; rank < num_ranks; ++rank) {
     const Range heads = CutHeads(config, num_ranks, rank);
     shards.push_back({.heads = heads,
                       .kv_heads = KvHeadsOf(config, heads),
-                      .ffn = CutWidth(config.ffn_size, num_ranks, rank),
-                      .vocab = CutWidth(config.vocab_size, num_ranks, rank)});
+                      .ffn = CutWidth(config.ffn_size, ffn_unit, num_ranks, rank),
+                      .vocab = CutWidth(config.vocab_size, kPadding, num_ranks, rank)});
   }
   return shards;
 }

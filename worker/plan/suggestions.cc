@@ -11,6 +11,7 @@
 
 #include "worker/base/sizes.h"
 #include "worker/plan/bisect.h"
+#include "worker/plan/quantization_choice.h"
 
 namespace lockstep {
 namespace {
@@ -90,6 +91,28 @@ Knob SwapKnob(const EngineOptions& given, std::optional<int64_t> host_bytes) {
           }};
 }
 
+// To the most faithful format of each width that is narrower than the present one.
+Knob QuantizationKnob(const ModelConfig& config, const EngineOptions& given) {
+  const QuantizationWord* now = given.quantization ? given.quantization : given.quantize;
+  std::vector<const QuantizationWord*> words;
+  int bits = now ? Quantization{now->codes}.bits() : 16;
+  for (const QuantizationWord& word : OnLoadWords()) {
+    if (!config.quant_method.empty() || Quantization{word.codes}.bits() >= bits) continue;
+    bits = Quantization{word.codes}.bits();
+    words.push_back(&word);
+  }
+  // The two flags exclude each other, and --quantize's one word for 4 bits that does as well is
+  // NF4.
+  if (given.quantize && !words.empty()) {
+    words = {&*std::ranges::find(QuantizeWords(), Codes::kNf4, &QuantizationWord::codes)};
+  }
+  return {given.quantize ? "--quantize" : "--quantization", std::ssize(words),
+          [=](EngineOptions& options, int64_t notch) {
+            (options.quantize ? options.quantize : options.quantization) = words[notch - 1];
+            return std::string(words[notch - 1]->word);
+          }};
+}
+
 template <typename Field, typename Value>
 Knob Switch(const char* flag, const char* word, bool applies, Field field, Value value) {
   return {flag, applies ? 1 : 0, [=](EngineOptions& options, int64_t /*notch*/) {
@@ -100,13 +123,15 @@ Knob Switch(const char* flag, const char* word, bool applies, Field field, Value
 
 class Adviser {
  public:
-  Adviser(const Draft& draft, const EngineOptions& options, const Machine& machine)
-      : job_(draft.job), options_(options), machine_(machine) {
+  Adviser(const ModelConfig& config, const Draft& draft, const EngineOptions& options,
+          const Machine& machine)
+      : config_(config), job_(draft.job), options_(options), machine_(machine) {
     const std::vector<RankResources> resources = machine.Divide(num_ranks(), options.threads);
     const int64_t memory_bytes =
         std::ranges::min(resources, {}, &RankResources::memory_bytes).memory_bytes;
     // In the order in which a combination tries to do without them.
     knobs_ = {ContextKnob(job_),
+              QuantizationKnob(config, options),
               Switch("--dtype", "bfloat16",
                      job_.weight_dtype == DType::kFloat32 || job_.precision == Precision::kFloat32,
                      &EngineOptions::precision, Precision::kBFloat16),
@@ -136,7 +161,11 @@ class Adviser {
       std::optional<Suggestion> suggestion = TurnAlone(knob, expected_context());
       add(suggestion ? std::move(suggestion) : TurnAlone(knob, kAnyContext));
     }
-    if (std::ranges::count(found, 0, &Suggestion::num_gpus_lacking) > 0) return found;
+    // A combination is still worth having if it spares the user new GPUs, or other answers.
+    const auto is_painless = [&](const Suggestion& suggestion) {
+      return suggestion.num_gpus_lacking == 0 && suggestion.flags[0] != knobs_[kQuantization].flag;
+    };
+    if (std::ranges::any_of(found, is_painless)) return found;
 
     std::optional<Suggestion> combination = Combine(num_ranks());
     for (int ranks = 1; !combination && ranks <= MostRanks(job_.config); ++ranks) {
@@ -148,6 +177,7 @@ class Adviser {
 
  private:
   static constexpr size_t kContext = 0;  // Among the knobs.
+  static constexpr size_t kQuantization = 1;
   static constexpr int kAnyContext = 0;
 
   struct Setting {
@@ -170,7 +200,7 @@ class Adviser {
       flags.push_back(knobs_[knob].turn(options, setting.notches[knob]));
     }
     const absl::StatusOr<Draft> draft =
-        DraftJob(job_.config, options, machine_.Divide(setting.num_ranks, options.threads));
+        DraftJob(config_, options, machine_.Divide(setting.num_ranks, options.threads));
     if (flags.empty() || !draft.ok() || !draft->fits()) return std::nullopt;
     const int context = draft->job.limits.max_model_len;
     if (context < least_context) return std::nullopt;
@@ -227,6 +257,7 @@ class Adviser {
     return Try(setting, kAnyContext);
   }
 
+  const ModelConfig& config_;
   const JobPlan& job_;
   const EngineOptions& options_;
   const Machine& machine_;
@@ -242,9 +273,9 @@ std::string DescribeNeeds(const Ledger& ledger, int64_t needed_bytes) {
 
 }  // namespace
 
-std::vector<Suggestion> Suggest(const Draft& draft, const EngineOptions& options,
-                                const Machine& machine) {
-  return Adviser(draft, options, machine).Advise();
+std::vector<Suggestion> Suggest(const ModelConfig& config, const Draft& draft,
+                                const EngineOptions& options, const Machine& machine) {
+  return Adviser(config, draft, options, machine).Advise();
 }
 
 std::string DescribeShortfall(const Draft& draft) {

@@ -25,9 +25,9 @@ struct Suggestion {
 };
 
 // The least change of each flag that is enough alone; where none is, of several together.
-// `draft` is what `options` gave on `machine`.
-std::vector<Suggestion> Suggest(const Draft& draft, const EngineOptions& options,
-                                const Machine& machine);
+// `draft` is what `options` gave for `config` on `machine`.
+std::vector<Suggestion> Suggest(const ModelConfig& config, const Draft& draft,
+                                const EngineOptions& options, const Machine& machine);
 
 // "the model does not fit, by 1.5 GiB: rank 0 has ... and needs ..."
 std::string DescribeShortfall(const Draft& draft);

@@ -76,7 +76,8 @@ class CpuBackend final : public Backend, private Operations, private RankMemory 
     return memory;
   }
 
-  PackedMatrix AllocateMatrix(int num_rows, int num_columns) override {
+  PackedMatrix AllocateMatrix(int num_rows, int num_columns,
+                              const Quantization& /*quantization*/) override {
     const DType dtype = job_.weight_dtype;
     return {weights_.Take<std::byte>(PackedBytes(dtype, num_rows, num_columns)).data(), dtype,
             Padded(num_rows), Padded(num_columns)};
@@ -178,8 +179,8 @@ class CpuBackend final : public Backend, private Operations, private RankMemory 
     ReduceAddNorm(end);
   }
 
-  void ReadOut(Buffer in, const PackedMatrix& head) override {
-    head_.ReadOut(*plan_, places_, buffers_[in], head);
+  void ReadOut(Buffer in, const Linear& head) override {
+    head_.ReadOut(*plan_, places_, buffers_[in], head.weight);
   }
 
  private:

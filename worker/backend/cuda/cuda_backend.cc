@@ -76,7 +76,8 @@ class CudaBackend final : public Backend, private RankMemory {
 
   RankMemory& memory() override { return *this; }
 
-  PackedMatrix AllocateMatrix(int num_rows, int num_columns) override {
+  PackedMatrix AllocateMatrix(int num_rows, int num_columns,
+                              const Quantization& /*quantization*/) override {
     return own_->weights->AllocateMatrix(num_rows, num_columns);
   }
   absl::Status LoadRows(const MatrixSource& source, const PackedMatrix& matrix,

@@ -118,7 +118,7 @@ void CudaOperations::MatMulReduce(Buffer in, const Linear& linear, const BlockEn
   ReduceAddNorm(end, /*starts_residual=*/false);
 }
 
-void CudaOperations::ReadOut(Buffer in, const PackedMatrix& head) {
+void CudaOperations::ReadOut(Buffer in, const Linear& head) {
   const int num_readouts = shape_.num_readouts;
   if (num_readouts == 0) return;
   const auto* readouts = At<Readout>(layout_.readouts);
@@ -131,7 +131,7 @@ void CudaOperations::ReadOut(Buffer in, const PackedMatrix& head) {
       hidden.data = At<void>(layout_.head_input);
       GatherRows({dtype_, readouts + first, tile.size(), MatrixOf(in), hidden}, c_.stream);
     }
-    ReadOutTile(hidden, head, tile);
+    ReadOutTile(hidden, head.weight, tile);
   }
   // Every rank has sampled, but unlike GPUs could round differently, so rank 0's choice counts.
   if (status_.ok()) {

@@ -53,7 +53,7 @@ class CudaOperations final : public Operations {
   void GatedMatMul(Buffer in, const Linear& gate, const Linear& up, Buffer out) override;
   void Attend(Buffer qkv, const AttentionLayer& layer, Buffer out) override;
   void MatMulReduce(Buffer in, const Linear& linear, const BlockEnd& end) override;
-  void ReadOut(Buffer in, const PackedMatrix& head) override;
+  void ReadOut(Buffer in, const Linear& head) override;
 
  private:
   template <typename T>
