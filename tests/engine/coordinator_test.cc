@@ -2,6 +2,10 @@
 
 #include <cstring>
 #include <random>
+#include <utility>
+
+#include <absl/synchronization/notification.h>
+#include <absl/time/clock.h>
 
 #include "tests/engine/test_job.h"
 #include "tests/support/files.h"
@@ -190,6 +194,32 @@ TEST(Coordinator, RefusesBadRequestsAndAFullQueue) {
       ASSERT_OK(coordinator.Submit({.prompt = {1}}, {}));
     }
     EXPECT_THAT(coordinator.Submit({.prompt = {1}}, {}), FailsWith(kResourceExhausted, "4096"));
+  });
+}
+
+TEST(MemoryKeeper, DoesNotFinishGrowingBeforeItStops) {
+  struct SlowMemory : RankMemory {
+    absl::Status GrowKv(int64_t bytes) override {
+      if (std::exchange(committed_bytes, bytes) == 0) growing.Notify();
+      absl::SleepFor(absl::Milliseconds(1));
+      return absl::OkStatus();
+    }
+    void ShrinkKv(int64_t /*bytes*/) override {}
+    MeasuredMemory Measure() override { return {}; }
+
+    absl::Notification growing;
+    int64_t committed_bytes = 0;
+  };
+  WithRanks(Fixture("models/qwen3"), {}, 1, [](Rank& rank) {
+    JobPlan job = rank.job();
+    job.pool = {.floor_pages = 1, .ceiling_pages = 20'000};
+    SlowMemory memory;
+    {
+      MemoryKeeper keeper(job, 0, memory);
+      keeper.Resize(job.pool.ceiling_pages);
+      memory.growing.WaitForNotification();
+    }
+    EXPECT_LT(memory.committed_bytes, job.KvBytes(0, job.pool.ceiling_pages));
   });
 }
 

@@ -56,7 +56,7 @@ void MemoryKeeper::MoveTo(int from_pages, int to_pages) {
     memory_.ShrinkKv(job_.KvBytes(rank_, to_pages));
     return Publish(to_pages);
   }
-  for (int num_pages = from_pages; num_pages < to_pages;) {
+  for (int num_pages = from_pages; num_pages < to_pages && !IsStopping();) {
     const int next = job_.pool.SizeFor(num_pages + 1);
     if (const absl::Status status = memory_.GrowKv(job_.KvBytes(rank_, next)); !status.ok()) {
       LOG_EVERY_T(WARNING, 60) << "rank " << rank_ << ": the KV cache stays at "
@@ -72,6 +72,11 @@ void MemoryKeeper::Publish(int num_pages) {
   const absl::MutexLock lock(&mutex_);
   report_.num_kv_pages = num_pages;
   report_.measured.kv_committed_bytes = job_.KvBytes(rank_, num_pages);
+}
+
+bool MemoryKeeper::IsStopping() const {
+  const absl::MutexLock lock(&mutex_);
+  return stopping_;
 }
 
 bool MemoryKeeper::HasWork() const { return report_.is_resizing || stopping_; }

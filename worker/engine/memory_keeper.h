@@ -23,7 +23,7 @@ class MemoryKeeper {
  public:
   // `job` and `memory` must outlive it.
   MemoryKeeper(const JobPlan& job, int rank, RankMemory& memory);
-  ~MemoryKeeper();
+  ~MemoryKeeper();  // Growth that is under way ends with its rung.
 
   // To a size on the pool's ladder, once the last resize has ended. Growth stops at the first rung
   // that the device cannot spare.
@@ -35,6 +35,7 @@ class MemoryKeeper {
   void Run();
   void MoveTo(int from_pages, int to_pages);
   void Publish(int num_pages);
+  bool IsStopping() const;
   bool HasWork() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
 
   const JobPlan& job_;
