@@ -53,6 +53,7 @@ int Main(int argc, char** argv) {
   CLI::App& plan = add("plan", "Show where each rank's memory would go, from config.json alone",
                        [&](const auto& /*flags*/) { return Plan(job, plan_options); });
   AddEngineFlags(plan, job);
+  AddServerFlags(plan, job.server);  // So that a command line of `serve` can be planned as it is.
   AddPlanFlags(plan, plan_options);
 
   AddModelFlags(add("download", "Fetch a model into the cache, and print its folder",

@@ -79,6 +79,11 @@ def test_halving_the_context_halves_the_cache():
     assert half["kv_floor_bytes"] == half["kv_ceiling_bytes"] == 4 * GIB
 
 
+def test_a_command_line_of_serve_can_be_planned():
+    flags = ("--host", "127.0.0.1", "--grpc-port", 1, "--served-model-name", "a")
+    assert plan(TINY, *flags)["ranks"] == plan(TINY)["ranks"]
+
+
 def test_a_list_is_one_card_for_each_rank():
     unequal = plan(LLAMA, "--gpu", "H100,L4")
     assert [rank["device"] for rank in unequal["ranks"]] == ["H100", "L4"]
