@@ -321,6 +321,8 @@ TEST(DefaultNumRanks, IsTheFewestWithAUsefulContext) {
   EXPECT_EQ(DefaultNumRanks(llama, tight, gpus(4, 24 * kGiB)), 2);
   EXPECT_EQ(DefaultNumRanks(llama, tight, gpus(1, 24 * kGiB)), 1);
   EXPECT_EQ(DefaultNumRanks(llama, {}, gpus(3, 4 * kGiB)), 3);
+  // A second rank would add more overhead than it takes weights off the first.
+  EXPECT_EQ(DefaultNumRanks(Config("llama-3.2-1b"), {}, gpus(2, 3 * kGiB)), 1);
 }
 
 TEST(LowerCeiling, GivesUpKvForOverheadThatWasNotPlanned) {

@@ -46,13 +46,24 @@ int DefaultNumRanks(const ModelConfig& config, EngineOptions options, const Mach
   options.device = Device::kCuda;
   const int most = MostRanks(config) - machine.GpusLacking(MostRanks(config));
   std::optional<int> fewest_that_fit;
+  int nearest = most;
+  int64_t least_missing_bytes = INT64_MAX;
   for (int num_ranks = 1; num_ranks <= most; ++num_ranks) {
     const auto draft = DraftJob(config, options, machine.Divide(num_ranks, options.threads));
-    if (!draft.ok() || !draft->fits()) continue;
+    if (!draft.ok()) continue;
+    if (const std::optional<Shortfall>& shortfall = draft->shortfall) {
+      // A lack of room for swap space hides how near the model itself comes.
+      if (shortfall->limit != Shortfall::Limit::kHostMemory &&
+          shortfall->missing_bytes() < least_missing_bytes) {
+        least_missing_bytes = shortfall->missing_bytes();
+        nearest = num_ranks;
+      }
+      continue;
+    }
     if (draft->job.limits.max_model_len >= ExpectedContext(config, options)) return num_ranks;
     if (!fewest_that_fit) fewest_that_fit = num_ranks;
   }
-  return fewest_that_fit.value_or(machine.has_any_number ? 1 : most);
+  return fewest_that_fit.value_or(machine.has_any_number ? 1 : nearest);
 }
 
 }  // namespace lockstep

@@ -37,7 +37,7 @@ Machine MachineOf(Device device, std::span<const RankResources> resources);
 int MostRanks(const ModelConfig& config);
 
 // One CPU rank, or the fewest GPUs that hold the expected context, or else the fewest that fit at
-// all. If none do, all that a real host has, which come nearest.
+// all. If none do, as many of a real host's as come nearest.
 int DefaultNumRanks(const ModelConfig& config, EngineOptions options, const Machine& machine);
 
 }  // namespace lockstep
