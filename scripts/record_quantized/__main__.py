@@ -26,6 +26,7 @@ The tools' pins clash, so each needs a virtual environment with torch==2.13.0 an
   awq, bnb, fp8       transformers==5.27.1 bitsandbytes==0.50.2 accelerate datasets zstandard,
                       then --no-deps autoawq==0.2.9
   compressed_tensors  llmcompressor==0.15.0
+  act_order           llmcompressor==0.13.0
   gptq                transformers==5.27.1 accelerate datasets defuser device-smi logbar ninja
                       pillow pypcre threadpoolctl tokenicer torchao, then --no-deps gptqmodel==7.7.0
 
@@ -40,7 +41,7 @@ from record_fixtures import set_up
 
 from record_quantized.fixture import record
 
-TOOLS = ["awq", "bnb", "compressed_tensors", "fp8", "gptq"]
+TOOLS = ["awq", "bnb", "compressed_tensors", "act_order", "fp8", "gptq"]
 
 
 def main() -> None:
