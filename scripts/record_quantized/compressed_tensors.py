@@ -31,9 +31,9 @@ GEMMA3 = MODELS["gemma3"].config | {
 }
 
 
-def int4(group_size: int, **others: Any) -> Config:
+def int4(group_size: int, target: str = "Linear", **others: Any) -> Config:
     weights = {"num_bits": 4, "strategy": "group", "group_size": group_size, **others}
-    return {"config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}}}
+    return {"config_groups": {"group_0": {"targets": [target], "weights": weights}}}
 
 
 PACKAGES = ["llmcompressor", "compressed-tensors"]
@@ -45,7 +45,8 @@ RECIPES = {
     ),
     "ct_w4a16_gemma3_partial": Recipe(
         Source(GEMMA3),
-        int4(64)
+        # The tool spells out the regexes of `ignore` as it saves, and keeps those of `targets`.
+        int4(64, target="re:.*_proj$")
         | {"ignore": ["lm_head", "re:.*vision_tower.*", r"re:.*\.1\.self_attn\.[kv]_proj"]},
     ),
     "ct_w8a16": Recipe(Source(decoder("qwen3", heads=4)), {"scheme": "W8A16"}),

@@ -5,7 +5,7 @@ from contextlib import chdir
 from pathlib import Path
 
 import torch
-from record_fixtures import Config
+from record_fixtures import Config, load_config
 
 from record_quantized.fixture import Decoded, Recipe, Tensors, modules_with
 from record_quantized.source import Source, decoder, random_tokens
@@ -57,8 +57,9 @@ def pack(source: Path, options: Config, folder: Path) -> None:
         {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         for ids in random_tokens(16, 1, 64)
     ]
+    dtype = load_config(source).dtype
     with chdir(source):  # It leaves logs behind.
-        model = GPTQModel.load(str(source), QuantizeConfig(**(defaults | options)))
+        model = GPTQModel.load(str(source), QuantizeConfig(**(defaults | options)), dtype=dtype)
         model.quantize(samples, backend=BACKEND.GPTQ_TORCH)
         model.save(str(folder))
 
