@@ -1,4 +1,5 @@
-lockstep_library(kernels SOURCES packed_matrix.cc cpu/kernels.cc cpu/probe.cc cpu/isa/portable.cc)
+lockstep_library(kernels
+  SOURCES packed_matrix.cc cpu/kernels.cc cpu/probe.cc cpu/quantized_matrix.cc cpu/isa/portable.cc)
 # A product is fused only where the source says so; otherwise a result could depend on which copy of
 # an unrolled loop computed it.
 target_compile_options(lockstep_kernels PRIVATE -O3 -ffp-contract=off -fno-math-errno)
@@ -11,6 +12,7 @@ endfunction()
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   lockstep_instruction_set(avx2 -march=x86-64-v3)
   lockstep_instruction_set(avx512 -march=x86-64-v4)
+  lockstep_instruction_set(avx512_vnni -march=x86-64-v4 -mavx512vnni)
   lockstep_instruction_set(avx512_bf16 -march=x86-64-v4 -mavx512bf16)
 endif()
 

@@ -19,13 +19,24 @@ struct MatMulTask {
   int num_tokens;
   PackedMatrix weight;
   const float* bias = nullptr;
-  PackedMatrix gate;  // Optional, with the shape and dtype of `weight`.
+  PackedMatrix gate;  // Optional, with the shape and format of `weight`.
   const float* gate_bias = nullptr;
+  bool out_holds_gates = false;  // From an earlier product, in place of `gate`.
   Activation activation = Activation::kSilu;
   int first_output;  // The rows of `weight` to compute; multiples of kPadding.
   int end_output;
   float* out;  // The first token's output 0.
   int out_stride;
+};
+
+struct MatMulKernel {
+  int tile_tokens;
+
+  // Puts some columns of one token, in multiples of kPadding, into a tile of `num_tokens`, which is
+  // at most `tile_tokens`. A tile takes num_tokens * weight.columns * 4 bytes.
+  void (*pack_input)(const float* values, Range columns, int token, int num_tokens,
+                     const PackedMatrix& weight, void* tile);
+  void (*multiply)(const MatMulTask& task);
 };
 
 inline constexpr int kMaxAttentionQueries = 48;
@@ -54,13 +65,11 @@ struct AttentionTask {
 struct CpuKernels {
   const char* name;
   bool rounds_inputs;  // To bf16, before a product with bf16 weights.
-  int tile_tokens;
 
-  // Makes one tile of a matmul's input from at most `tile_tokens` rows. A tile takes
-  // num_tokens * weight.columns * 4 bytes.
-  void (*pack_input)(const float* const* rows, int num_tokens, const PackedMatrix& weight,
-                     void* tile);
-  void (*matmul)(const MatMulTask& task);
+  MatMulKernel float_matmul;
+  MatMulKernel decoding_matmul;  // For any quantized weights. It rounds nothing.
+  // For int4 and int8. Where that is faster, it rounds each 32 columns of a token to int8.
+  MatMulKernel integer_matmul;
   void (*attend)(const AttentionTask& task);
 
   // out = x / rms(x) * weight. `out` may be `x`, here and below.
@@ -78,6 +87,11 @@ struct CpuKernels {
   // The number and the sum of the elements that are at least `floor`, which is positive.
   float (*count_from)(const float* x, int size, float floor);
   float (*sum_from)(const float* x, int size, float floor);
+
+  const MatMulKernel& MatMulFor(const Quantization& format, bool exact) const {
+    if (!format) return float_matmul;
+    return format.is_integer() && !exact ? integer_matmul : decoding_matmul;
+  }
 };
 
 // Those that this CPU can run: the fastest first, the portable ones last.

@@ -1,6 +1,8 @@
 #pragma once
 
 #include "kernels/cpu/attention.h"
+#include "kernels/cpu/decoding_matmul.h"
+#include "kernels/cpu/integer_matmul.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/matmul.h"
 #include "kernels/cpu/rows.h"
@@ -10,11 +12,17 @@ namespace lockstep {
 template <typename Isa>
 constexpr CpuKernels MakeKernels(const char* name) {
   using Rows = RowKernels<Isa>;
+  using Floats = MatMulKernels<Isa>;
+  const MatMulKernel decoding = {Isa::kTileTokens,
+                                 Floats::template Pack<WidenedFormat<Isa, DType::kFloat32>>,
+                                 DecodingMatMul<Isa>::Multiply};
+  MatMulKernel integer = decoding;
+  if constexpr (MultipliesBytes<Isa>) integer = IntegerMatMul<Isa>::Kernel();
   return {.name = name,
           .rounds_inputs = HasBFloat16Dot<Isa>,
-          .tile_tokens = Isa::kTileTokens,
-          .pack_input = MatMulKernels<Isa>::PackInput,
-          .matmul = MatMulKernels<Isa>::MatMul,
+          .float_matmul = {Isa::kTileTokens, Floats::PackInput, Floats::MatMul},
+          .decoding_matmul = decoding,
+          .integer_matmul = integer,
           .attend = Attend<Isa>,
           .rms_norm = Rows::RmsNorm,
           .add = Rows::Add,

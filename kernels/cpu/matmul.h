@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/cpu/activation.h"
 #include "kernels/cpu/formats.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/tile.h"
@@ -11,18 +12,21 @@ namespace lockstep {
 template <typename Isa>
 class MatMulKernels {
  public:
-  static void PackInput(const float* const* rows, int num_tokens, const PackedMatrix& weight,
-                        void* tile) {
+  template <typename Format>
+  static void Pack(const float* values, Range columns, int token, int num_tokens,
+                   const PackedMatrix& /*weight*/, void* tile) {
+    for (int column = columns.begin; column < columns.end; column += kPadding) {
+      const float* __restrict in = values + (column - columns.begin);
+      auto* __restrict out =
+          static_cast<typename Format::Input*>(tile) + TileInputIndex(num_tokens, token, column);
+      for (int i = 0; i < kPadding; ++i) out[i] = Format::ToInput(in[i]);
+    }
+  }
+
+  static void PackInput(const float* values, Range columns, int token, int num_tokens,
+                        const PackedMatrix& weight, void* tile) {
     VisitWeightFormat<Isa>(weight.dtype, [&]<typename Format>(Format) {
-      const int depth = weight.columns;
-      for (int token = 0; token < num_tokens; ++token) {
-        for (int column = 0; column < depth; column += kPadding) {
-          const float* __restrict in = rows[token] + column;
-          auto* __restrict out = static_cast<typename Format::Input*>(tile) +
-                                 TileInputIndex(num_tokens, token, column);
-          for (int i = 0; i < kPadding; ++i) out[i] = Format::ToInput(in[i]);
-        }
-      }
+      Pack<Format>(values, columns, token, num_tokens, weight, tile);
     });
   }
 
@@ -33,7 +37,7 @@ class MatMulKernels {
         const float* input =
             static_cast<const float*>(task.input) + int64_t{token} * task.weight.columns;
         float* out = task.out + int64_t{token} * task.out_stride;
-        if (task.gate.data) {
+        if (task.gate.data || task.out_holds_gates) {
           GatedTile<Format>(task, input, num_tokens, out);
         } else {
           MultiplyTile<Format>(num_tokens,
@@ -46,7 +50,6 @@ class MatMulKernels {
 
  private:
   using S = Simd<Isa>;
-  using Vec = typename S::Vec;
 
   static TileOperands Operands(const void* input, const PackedMatrix& matrix, const float* bias,
                                int first_output, int end_output, float* out, int out_stride) {
@@ -60,15 +63,6 @@ class MatMulKernels {
             .out_stride = out_stride};
   }
 
-  // Both activations are x * sigmoid(something), since 1 + tanh(u) = 2 * sigmoid(2u).
-  static Vec Activate(Activation activation, Vec x) {
-    constexpr float kTwiceRootOfTwoOverPi = 1.59576912F;
-    const Vec argument = activation == Activation::kSilu
-                             ? x
-                             : kTwiceRootOfTwoOverPi * S::Fma(0.044715F * x * x, x, x);
-    return x / (1.0F + S::Exp(-argument));
-  }
-
   template <typename Format>
   static void GatedTile(const MatMulTask& task, const void* input, int num_tokens, float* out) {
     constexpr int kWidth = 128;
@@ -76,15 +70,18 @@ class MatMulKernels {
     alignas(64) float values[Isa::kTileTokens][kWidth];
     for (int first = task.first_output; first < task.end_output; first += kWidth) {
       const int end = std::min(first + kWidth, task.end_output);
-      MultiplyTile<Format>(
-          num_tokens, Operands(input, task.gate, task.gate_bias, first, end, gates[0], kWidth));
+      if (task.gate.data) {
+        MultiplyTile<Format>(
+            num_tokens, Operands(input, task.gate, task.gate_bias, first, end, gates[0], kWidth));
+      }
       MultiplyTile<Format>(num_tokens,
                            Operands(input, task.weight, task.bias, first, end, values[0], kWidth));
       for (int token = 0; token < num_tokens; ++token) {
+        float* row = out + int64_t{token} * task.out_stride + first;
+        const float* gate = task.gate.data ? gates[token] : row;
         for (int i = 0; i < end - first; i += S::kLanes) {
-          const Vec gate = Activate(task.activation, S::Load(&gates[token][i]));
-          S::Store(gate * S::Load(&values[token][i]),
-                   out + int64_t{token} * task.out_stride + first + i);
+          S::Store(Activate<Isa>(task.activation, S::Load(gate + i)) * S::Load(&values[token][i]),
+                   row + i);
         }
       }
     }

@@ -3,17 +3,19 @@
 #include <algorithm>
 #include <array>
 
+#include "kernels/cpu/quantized_matrix.h"
+#include "kernels/quantized_rows.h"
 #include "kernels/random.h"
 
 namespace lockstep {
 namespace {
 
-constexpr int kMostTokens = 13;  // More than a tile of any instruction set.
+constexpr int kMostTokens = 13;  // More than any instruction set keeps in registers.
 constexpr int kWidth = 96;       // Takes both the wide loop over panels and the narrow one.
 
-// A multiple of 1/128 in [-1, 1). bf16 holds it exactly, so rounding an input changes nothing.
+// A multiple of 1/128 in (-1, 1). bf16 holds it exactly, so rounding an input changes nothing.
 float RandomValue(uint64_t key, int index) {
-  return static_cast<float>(static_cast<int8_t>(SplitMix(key, index))) / 128;
+  return static_cast<float>(static_cast<int>(SplitMix(key, index) % 255) - 127) / 128;
 }
 
 // Random elements are random in any layout, so these need no packing.
@@ -32,17 +34,44 @@ std::vector<std::byte> RandomElements(DType dtype, int count) {
   return bytes;
 }
 
+std::vector<std::byte> RandomQuantized(const Quantization& format) {
+  QuantizedRows rows;
+  rows.Resize(kWidth, kWidth, format.NumGroups(kWidth));
+  const auto random_code = [&](uint64_t key, int i) {
+    return SplitMix(key, i) >> (64 - format.bits());
+  };
+  for (int row = 0; row < kWidth; ++row) {
+    for (int i = 0; i < kWidth; ++i) rows.codes(row)[i] = random_code(2, row * kWidth + i);
+    for (int i = 0; i < rows.num_groups(); ++i) {
+      rows.zeros(row)[i] = random_code(3, row * kWidth + i);
+      rows.scales(row)[i] =
+          RandomValue(4, row * kWidth + i) / static_cast<float>(1 << format.bits());
+    }
+  }
+  std::vector<std::byte> bytes(MatrixBytes(DType::kFloat32, format, kWidth, kWidth));
+  PackQuantizedRows(rows, {bytes.data(), DType::kFloat32, kWidth, kWidth, format}, 0);
+  return bytes;
+}
+
 class Probe {
  public:
   explicit Probe(const CpuKernels& kernels) : kernels_(kernels) {
     for (int token = 0; token < kMostTokens; ++token) {
       for (int i = 0; i < kWidth; ++i) inputs_[token][i] = RandomValue(0, token * kWidth + i);
+      // With this the largest of each block, rounding to int8 changes nothing either.
+      for (int i = token; i < kWidth; i += kPadding) inputs_[token][i] = 127.0F / 128;
       rows_[token] = inputs_[token].data();
     }
   }
 
   std::vector<float> Run() && {
-    for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) MatMul(dtype);
+    for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
+      std::vector<std::byte> elements = RandomElements(dtype, kWidth * kWidth);
+      for (int num_tokens = 1; num_tokens <= kMostTokens; ++num_tokens) {
+        MatMul(kernels_.float_matmul, {elements.data(), dtype, kWidth, kWidth}, num_tokens);
+      }
+    }
+    QuantizedMatMuls();
     for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) Attend(dtype);
     RowKernels();
     return std::move(outputs_);
@@ -54,25 +83,43 @@ class Probe {
     return &outputs_[outputs_.size() - size];
   }
 
-  void MatMul(DType dtype) {
-    std::vector<std::byte> elements = RandomElements(dtype, kWidth * kWidth);
-    const PackedMatrix weight = {elements.data(), dtype, kWidth, kWidth};
-    std::array<float, kMostTokens * kWidth> tiles;
-    for (int num_tokens = 1; num_tokens <= kMostTokens; ++num_tokens) {
-      for (int first = 0; first < num_tokens; first += kernels_.tile_tokens) {
-        kernels_.pack_input(&rows_[first], std::min(num_tokens - first, kernels_.tile_tokens),
-                            weight, &tiles[first * kWidth]);
+  void MatMul(const MatMulKernel& kernel, const PackedMatrix& weight, int num_tokens) {
+    alignas(64) std::array<float, kMostTokens * kWidth> tiles;
+    for (int token = 0; token < num_tokens; ++token) {
+      const int first = token - token % kernel.tile_tokens;
+      kernel.pack_input(rows_[token], {0, kWidth}, token - first,
+                        std::min(num_tokens - first, kernel.tile_tokens), weight,
+                        &tiles[first * kWidth]);
+    }
+    kernel.multiply({.input = tiles.data(),
+                     .num_tokens = num_tokens,
+                     .weight = weight,
+                     .bias = rows_[0],
+                     .gate = num_tokens % 3 == 0 ? weight : PackedMatrix{},
+                     .activation = num_tokens % 2 ? Activation::kSilu : Activation::kGeluTanh,
+                     .first_output = 0,
+                     .end_output = kWidth,
+                     .out = Output(num_tokens * kWidth),
+                     .out_stride = kWidth});
+  }
+
+  void QuantizedMatMuls() {
+    using enum Codes;
+    using enum DType;
+    for (const Quantization& format :
+         std::initializer_list<Quantization>{{kInt4, true, kBFloat16, 32},
+                                             {kInt4, false, kFloat16, 64},
+                                             {kInt8, true, kFloat32, 64},
+                                             {kInt8, false, kBFloat16, kWidth},
+                                             {kFp8, false, kFloat16, 32},
+                                             {kNf4, false, kFloat32, 64},
+                                             {kFp4, false, kFloat32, 32}}) {
+      std::vector<std::byte> bytes = RandomQuantized(format);
+      const PackedMatrix weight = {bytes.data(), kFloat32, kWidth, kWidth, format};
+      for (const int num_tokens : {1, 3, kMostTokens}) {
+        MatMul(kernels_.decoding_matmul, weight, num_tokens);
+        if (format.is_integer()) MatMul(kernels_.integer_matmul, weight, num_tokens);
       }
-      kernels_.matmul({.input = tiles.data(),
-                       .num_tokens = num_tokens,
-                       .weight = weight,
-                       .bias = rows_[0],
-                       .gate = num_tokens % 3 == 0 ? weight : PackedMatrix{},
-                       .activation = num_tokens % 2 ? Activation::kSilu : Activation::kGeluTanh,
-                       .first_output = 0,
-                       .end_output = kWidth,
-                       .out = Output(num_tokens * kWidth),
-                       .out_stride = kWidth});
     }
   }
 

@@ -5,8 +5,16 @@
 //   kTileTokens           the most tokens that a matmul keeps in registers
 //   kAccumulators         the registers that it may fill with sums
 //   Fma(a, b, c)          a * b + c
-//   LoadFloat16(p)
+//   LoadFloat16(p), LoadUint16(p), LoadUint8(p)   widen kLanes elements
+//   Lookup(table, i)      of 16 floats, by the low four bits of each lane
 //   DotBFloat16(a, b, c)  optional: c plus the products of each lane's two bf16 halves
+//
+// For products of integers, which are optional, each lane of Bits is two shorts or four bytes:
+//
+//   MultiplyBytes(a, b)   in each short, the sum of its two unsigned a times its two signed b
+//   AddShorts(a, b)
+//   DotShorts(a, b, c)    c plus the products of each lane's signed shorts
+//   DotBytes(a, b, c)     optional: c plus the products of each lane's unsigned a and signed b
 //
 // All kernel code is a template over the Isa. Otherwise the linker could pick a copy of an inline
 // function that was compiled for instructions that this CPU lacks.
@@ -25,6 +33,15 @@ struct Simd : Isa {
   using typename Isa::Bits;
   using typename Isa::Vec;
   static constexpr int kLanes = sizeof(Vec) / sizeof(float);
+
+  // GCC takes a vector size that depends on a template's parameter only in a typedef.
+  typedef int32_t Ints __attribute__((vector_size(sizeof(Vec))));
+  typedef int16_t Shorts __attribute__((vector_size(sizeof(Vec) / 2)));
+  typedef uint64_t Pairs __attribute__((vector_size(sizeof(Vec))));
+
+  static Vec ToFloat(Bits small) {
+    return __builtin_convertvector(std::bit_cast<Ints>(small), Vec);
+  }
 
   // Unlike adding a zero, subtracting one changes no float, so this folds to a broadcast.
   static Vec Splat(float value) { return value - Vec{}; }

@@ -1,8 +1,8 @@
 // Whole steps of the CPU back end with no server around them, beside the machine's own limits.
 //
-//   cpu_benchmark [Google Benchmark's flags] FOLDER
+//   cpu_benchmark [Google Benchmark's flags] FOLDER [FORMAT]
 //
-// FOLDER needs only a config.json: the weights are random.
+// FOLDER needs only a config.json: the weights are random. FORMAT is a value of --quantization.
 
 #include <algorithm>
 #include <cstring>
@@ -18,11 +18,13 @@
 #include "worker/backend/cpu/exchange.h"
 #include "worker/base/arena.h"
 #include "worker/base/thread_pool.h"
+#include "worker/plan/quantization_choice.h"
 
 namespace lockstep {
 namespace {
 
 std::filesystem::path model_folder;
+const QuantizationWord* quantization = nullptr;
 
 // `streams` sequences each add `tokens` to a context of `context`, and sample one.
 void Step(benchmark::State& state) {
@@ -32,6 +34,7 @@ void Step(benchmark::State& state) {
   const int longest = ReadModelConfig(model_folder)->max_positions - 1;
   const int end = std::min(argument(4) + num_tokens, longest);
   const EngineOptions options = {.load_format = LoadFormat::kDummy,
+                                 .quantization = quantization,
                                  .threads = argument(1),
                                  .max_model_len = end + 1,
                                  .max_num_seqs = num_streams,
@@ -64,6 +67,8 @@ void Step(benchmark::State& state) {
 }
 BENCHMARK(Step)
     ->ArgNames({"ranks", "threads", "streams", "tokens", "context"})
+    ->Args({1, 1, 1, 1, 64})
+    ->Args({1, 1, 1, 512, 0})
     ->Args({1, 2, 1, 1, 64})
     ->Args({2, 1, 1, 1, 64})
     ->Args({1, 2, 1, 512, 0})
@@ -125,8 +130,11 @@ BENCHMARK(ReadBandwidth)->UseRealTime()->Unit(benchmark::kMillisecond);
 
 int main(int argc, char** argv) {
   benchmark::Initialize(&argc, argv);
-  if (argc != 2) {
-    std::cerr << "usage: cpu_benchmark [--benchmark_filter=REGEX] FOLDER\n";
+  for (const lockstep::QuantizationWord& word : lockstep::OnLoadWords()) {
+    if (argc == 3 && std::strcmp(argv[2], word.word) == 0) lockstep::quantization = &word;
+  }
+  if (argc != (lockstep::quantization ? 3 : 2)) {
+    std::cerr << "usage: cpu_benchmark [--benchmark_filter=REGEX] FOLDER [int8|fp8|int4|nf4|fp4]\n";
     return 2;
   }
   lockstep::model_folder = argv[1];

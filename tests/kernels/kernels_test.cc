@@ -8,8 +8,11 @@
 #include <numeric>
 #include <random>
 
+#include <absl/strings/str_cat.h>
 #include <gmock/gmock.h>
 
+#include "kernels/cpu/quantized_matrix.h"
+#include "worker/backend/backend.h"
 #include "worker/backend/cpu/kernel_choice.h"
 #include "worker/backend/cpu/matmul.h"
 
@@ -40,6 +43,41 @@ struct TestMatrix {
     PackRows(source, dtype, rows, columns, packed, 0);
   }
 
+  // Every code, and scales of both signs; as fp16, some are subnormal.
+  TestMatrix(const Quantization& format, int rows, int columns, std::mt19937& random)
+      : storage(MatrixBytes(DType::kBFloat16, format, rows, columns)),
+        packed{storage.data(), DType::kBFloat16, Padded(rows), columns, format},
+        columns(columns) {
+    QuantizedRows source;
+    source.Resize(rows, columns, format.NumGroups(columns));
+    const auto random_code = [&] { return random() % (1 << format.bits()); };
+    for (int row = 0; row < rows; ++row) {
+      std::ranges::generate(source.codes(row), random_code);
+      for (uint8_t& zero : source.zeros(row))
+        zero = format.has_zeros ? random_code() : format.default_zero();
+      for (float& scale : source.scales(row)) {
+        scale = std::uniform_real_distribution<float>(-1, 1)(random);
+        if (format.scale_dtype == DType::kBFloat16) scale = RoundToBFloat16(scale);
+        if (format.scale_dtype == DType::kFloat16) scale = Float16ToFloat(random() & 0xbbff);
+      }
+      for (int i = 0; i < columns; ++i)
+        values.push_back(source.Weight(format.codes, row, i, format.GroupOf(i)));
+    }
+    PackQuantizedRows(source, packed, 0);
+  }
+
+  // A bound on what rounding `x` to int8 does to that product: half a step for each element.
+  double RoundingBound(int row, const float* x) const {
+    double bound = 0;
+    for (int first = 0; first < columns; first += kPadding) {
+      float largest = 0;
+      for (int i = first; i < first + kPadding; ++i) largest = std::max(largest, std::abs(x[i]));
+      for (int i = first; i < first + kPadding; ++i)
+        bound += std::abs(values[row * columns + i]) * largest / 254;
+    }
+    return bound;
+  }
+
   // The product of a row with `x`, and a bound on the error of summing it in fp32.
   std::pair<double, double> Dot(int row, const float* x) const {
     double sum = 0;
@@ -57,6 +95,26 @@ struct TestMatrix {
   std::vector<float> values;
 };
 
+// Each kind of code with each type of scale, in groups of several sizes.
+std::vector<Quantization> QuantizedFormats() {
+  std::vector<Quantization> formats;
+  for (const Codes codes : {Codes::kInt8, Codes::kInt4, Codes::kFp8, Codes::kNf4, Codes::kFp4}) {
+    for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
+      const int group_size = std::array{32, 64, 96, 320}[formats.size() % 4];
+      formats.push_back({codes, false, dtype, group_size});
+      if (formats.back().is_integer())
+        formats.push_back({codes, true, dtype, 32 + group_size % 96});
+    }
+  }
+  return formats;
+}
+
+std::string Describe(const Quantization& format) {
+  return absl::StrCat("codes ", static_cast<int>(format.codes), ", zeros ", format.has_zeros,
+                      ", scales ", static_cast<int>(format.scale_dtype), ", groups of ",
+                      format.group_size);
+}
+
 double Activate(Activation activation, double x) {
   if (activation == Activation::kSilu) return x / (1 + std::exp(-x));
   return 0.5 * x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
@@ -70,15 +128,23 @@ class Kernels : public testing::TestWithParam<const CpuKernels*> {
     return values;
   }
 
-  std::vector<float> Multiply(const std::vector<float>& input, MatMulTask product, int threads) {
-    std::vector<float> scratch(input.size());
+  std::vector<float> Multiply(const std::vector<float>& input, const MatMulTask& product,
+                              int threads, bool exact = false) {
     std::vector<float> out(int64_t{product.num_tokens} * product.weight.rows, NAN);
+    const auto row = [&](int token, int /*rank*/) {
+      return &input[int64_t{token} * product.weight.columns];
+    };
+    MultiplyInto(out, {row}, product, threads, exact);
+    return out;
+  }
+
+  void MultiplyInto(std::vector<float>& out, const MatMulInput& input, MatMulTask product,
+                    int threads, bool exact = false) {
+    std::vector<float> scratch(int64_t{product.num_tokens} * product.weight.columns);
     product.out = out.data();
     product.out_stride = product.weight.rows;
     ThreadPool pool(threads);
-    ParallelMatMul(kernels_, pool, scratch)
-        .Run([&](int token) { return &input[int64_t{token} * product.weight.columns]; }, product);
-    return out;
+    ParallelMatMul(kernels_, exact, pool, scratch).Run(input, product);
   }
 
   const CpuKernels& kernels_ = *GetParam();
@@ -143,6 +209,157 @@ TEST_P(Kernels, AProductDoesNotDependOnItsBatchOrThreads) {
   for (int tokens = 1; tokens < 15; ++tokens) {
     const auto part = Multiply(input, {.num_tokens = tokens, .weight = weight.packed}, 1);
     EXPECT_TRUE(std::equal(part.begin(), part.end(), whole.begin())) << tokens;
+  }
+}
+
+TEST_P(Kernels, QuantizedMatMulInEveryFormat) {
+  for (const Quantization& format : QuantizedFormats()) {
+    for (const int tokens : {1, 2, 7, 101}) {
+      const int rows = 1 + static_cast<int>(random_() % 170);
+      const int columns = kPadding * (1 + static_cast<int>(random_() % 7));
+      const TestMatrix weight(format, rows, columns, random_);
+      const std::vector<float> bias = Random(Padded(rows));
+      std::vector<float> input = Random(tokens * columns);
+      for (int i = 0; i < std::ssize(input); ++i) input[i] = std::ldexp(input[i], i / kPadding % 5);
+      const MatMulTask product = {
+          .num_tokens = tokens, .weight = weight.packed, .bias = bias.data()};
+      const std::vector<float> exact = Multiply(input, product, 1, /*exact=*/true);
+      const std::vector<float> fast = Multiply(input, product, 1);
+
+      for (int i = 0; i < std::ssize(exact); ++i) {
+        const int row = i % Padded(rows);
+        const float* x = &input[i / Padded(rows) * columns];
+        const auto [sum, bound] = row < rows ? weight.Dot(row, x) : std::pair(0.0, 0.0);
+        const double rounding =
+            row < rows && format.is_integer() ? weight.RoundingBound(row, x) : 0;
+        ASSERT_NEAR(exact[i], sum + bias[row], bound) << Describe(format) << ", tokens " << tokens;
+        ASSERT_NEAR(fast[i], sum + bias[row], bound + rounding)
+            << Describe(format) << ", tokens " << tokens;
+      }
+    }
+  }
+}
+
+// With nothing to round, the bound is tight enough to show one wrong code, or a saturated sum.
+TEST_P(Kernels, IntegerMatMulOfInputsThatInt8Holds) {
+  constexpr int kTokens = 9;
+  constexpr int kRows = 96;
+  constexpr int kColumns = 160;
+  std::vector<float> input(kTokens * kColumns);
+  for (int i = 0; i < std::ssize(input); ++i) {
+    const int code = i % kPadding == 5 ? -127 : static_cast<int>(random_() % 255) - 127;
+    input[i] = std::ldexp(static_cast<float>(code), -(i / kPadding % 7));
+  }
+  std::fill_n(&input[0], kColumns, 127);
+  std::fill_n(&input[kColumns], kColumns, -127);
+  std::fill_n(&input[2 * kColumns], kColumns, 0);
+  for (const Quantization& format : QuantizedFormats()) {
+    if (!format.is_integer()) continue;
+    TestMatrix weight(format, kRows, kColumns, random_);
+    for (const bool all_codes_greatest : {false, true}) {
+      if (all_codes_greatest) {
+        std::fill_n(weight.storage.begin(), QuantizedSizes(format, kRows, kColumns).codes_bytes,
+                    std::byte{0xff});
+        for (int row = 0; row < kRows; ++row)
+          UnpackQuantizedRow(weight.packed, row, &weight.values[row * kColumns]);
+      }
+      const auto out = Multiply(input, {.num_tokens = kTokens, .weight = weight.packed}, 1);
+      for (int i = 0; i < kTokens * kRows; ++i) {
+        const auto [sum, bound] = weight.Dot(i % kRows, &input[i / kRows * kColumns]);
+        // Equal terms round the same way, so errors add up, and do not walk at random.
+        ASSERT_NEAR(out[i], sum, bound * std::sqrt(kColumns) / 2) << Describe(format);
+      }
+    }
+  }
+}
+
+TEST_P(Kernels, AQuantizedProductDoesNotDependOnItsBatchOrThreads) {
+  constexpr int kTokens = 200;
+  constexpr int kRows = 96;
+  constexpr int kColumns = 96;
+  const std::vector<float> input = Random(kTokens * kColumns);
+  for (const Quantization& format : QuantizedFormats()) {
+    const TestMatrix weight(format, kRows, kColumns, random_);
+    const auto whole = Multiply(input, {.num_tokens = kTokens, .weight = weight.packed}, 3);
+    for (const int tokens : {1, 2, 5, 49}) {
+      const std::vector<float> last(input.end() - tokens * kColumns, input.end());
+      const auto part = Multiply(last, {.num_tokens = tokens, .weight = weight.packed}, 1);
+      EXPECT_TRUE(std::equal(part.rbegin(), part.rend(), whole.rbegin()))
+          << Describe(format) << ", tokens " << tokens;
+    }
+  }
+}
+
+TEST_P(Kernels, AGateMayHaveAnotherFormat) {
+  constexpr int kTokens = 50;
+  constexpr int kRows = 160;
+  constexpr int kColumns = 64;
+  const std::vector<float> input = Random(kTokens * kColumns, 0.1F);
+  const auto row = [&](int token, int /*rank*/) { return &input[token * kColumns]; };
+  const TestMatrix matrices[] = {
+      {DType::kBFloat16, kRows, kColumns, random_},
+      {{Codes::kInt4, true, DType::kFloat16, 32}, kRows, kColumns, random_},
+      {{Codes::kNf4, false, DType::kFloat32, 64}, kRows, kColumns, random_}};
+  const std::vector<float> bias = Random(kRows);
+  for (const TestMatrix& gate : matrices) {
+    const auto gates =
+        Multiply(input, {.num_tokens = kTokens, .weight = gate.packed, .bias = bias.data()}, 1);
+    for (const TestMatrix& up : matrices) {
+      const auto values = Multiply(input, {.num_tokens = kTokens, .weight = up.packed}, 1);
+      std::vector<float> out = gates;
+      MultiplyInto(out, {row},
+                   {.num_tokens = kTokens, .weight = up.packed, .out_holds_gates = true}, 2);
+      for (int i = 0; i < kTokens * kRows; ++i) {
+        const double expected = Activate(Activation::kSilu, gates[i]) * values[i];
+        ASSERT_NEAR(out[i], expected, 8 * kEpsilon * std::abs(expected));
+      }
+      if (&gate != &up) continue;
+      EXPECT_EQ(out, Multiply(input,
+                              {.num_tokens = kTokens,
+                               .weight = up.packed,
+                               .gate = gate.packed,
+                               .gate_bias = bias.data()},
+                              2));
+    }
+  }
+}
+
+TEST_P(Kernels, AnOrderGathersTheInputFromEveryRank) {
+  constexpr int kTokens = 20;
+  constexpr int kColumns = 544;
+  constexpr int kRanks = 3;
+  constexpr int kWidth = 100;  // Of each rank's input.
+  const std::vector<float> shared = Random(kRanks * kTokens * kWidth);
+  const auto row = [&](int token, int rank) { return &shared[(rank * kTokens + token) * kWidth]; };
+  std::vector<int32_t> sources(kColumns, InputOrder::kZero);
+  std::vector<float> gathered(kTokens * kColumns);
+  for (int i = 0; i < kColumns; ++i) {
+    if (i % 9 == 0) continue;
+    const int rank = static_cast<int>(random_() % kRanks);
+    const int column = static_cast<int>(random_() % kWidth);
+    sources[i] = rank * InputOrder::kRankStride + column;
+    for (int token = 0; token < kTokens; ++token)
+      gathered[token * kColumns + i] = row(token, rank)[column];
+  }
+  const TestMatrix weight({Codes::kInt4, true, DType::kFloat16, 128}, 32, kColumns, random_);
+  const MatMulTask product = {.num_tokens = kTokens, .weight = weight.packed};
+  for (const bool exact : {false, true}) {
+    std::vector<float> out(kTokens * 32);
+    MultiplyInto(out, {row, sources.data(), kRanks}, product, 2, exact);
+    EXPECT_EQ(out, Multiply(gathered, product, 1, exact));
+  }
+}
+
+TEST_P(Kernels, RoundingAnInputHidesNoOverflow) {
+  for (const Quantization& format : QuantizedFormats()) {
+    const TestMatrix weight(format, 32, 64, random_);
+    for (const float bad : {NAN, INFINITY, -INFINITY}) {
+      std::vector<float> input = Random(2 * 64);
+      input[random_() % 64] = bad;
+      const auto out = Multiply(input, {.num_tokens = 2, .weight = weight.packed}, 1);
+      for (int i = 0; i < 2 * 32; ++i)
+        ASSERT_EQ(std::isfinite(out[i]), i >= 32) << Describe(format);
+    }
   }
 }
 
@@ -246,12 +463,17 @@ TEST_P(Kernels, NothingHidesAnOverflow) {
 
 TEST_P(Kernels, TheStartUpCheckPassesThemAndCatchesAFault) {
   EXPECT_TRUE(AgreesWithPortable(kernels_));
-  CpuKernels faulty = kernels_;
-  faulty.matmul = [](const MatMulTask& task) {
-    GetParam()->matmul(task);
-    if (task.num_tokens == 7) std::swap(task.out[0], task.out[1]);
-  };
-  EXPECT_FALSE(AgreesWithPortable(faulty));
+  static const MatMulKernel* sound;
+  for (const auto kernel :
+       {&CpuKernels::float_matmul, &CpuKernels::decoding_matmul, &CpuKernels::integer_matmul}) {
+    sound = &(kernels_.*kernel);
+    CpuKernels faulty = kernels_;
+    (faulty.*kernel).multiply = [](const MatMulTask& task) {
+      sound->multiply(task);
+      if (task.num_tokens == 13) std::swap(task.out[0], task.out[1]);
+    };
+    EXPECT_FALSE(AgreesWithPortable(faulty));
+  }
 }
 
 std::vector<const CpuKernels*> KernelsToTest() {
@@ -262,6 +484,16 @@ std::vector<const CpuKernels*> KernelsToTest() {
 
 INSTANTIATE_TEST_SUITE_P(Isa, Kernels, testing::ValuesIn(KernelsToTest()),
                          [](const auto& test) { return test.param->name; });
+
+TEST(QuantizedMatrix, ARowReadsBackAsItsWeights) {
+  std::mt19937 random(1);
+  for (const Quantization& format : QuantizedFormats()) {
+    const TestMatrix matrix(format, 37, 160, random);
+    std::vector<float> rows(matrix.values.size());
+    for (int row = 0; row < 37; ++row) UnpackQuantizedRow(matrix.packed, row, &rows[row * 160]);
+    EXPECT_EQ(rows, matrix.values) << Describe(format);
+  }
+}
 
 TEST(Types, Float16WidensAsIeee754Says) {
   for (int bits = 0; bits < 0x7c00; ++bits) {

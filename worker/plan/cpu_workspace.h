@@ -21,6 +21,8 @@ struct CpuWorkspace {
   CpuWorkspace(const JobPlan& job, int rank);
 
   PerBuffer<int> widths;
+  int shared_input_width =
+      0;  // Of a rank's part of an input that all need; the same on every rank.
 
   // Counts of four-byte elements.
   PerBuffer<int64_t> buffers;
@@ -35,6 +37,21 @@ struct CpuWorkspace {
   int64_t shared_bytes;
 
   int64_t total_bytes() const { return private_bytes + shared_bytes; }
+};
+
+// How the threads share out a quantized matrix while it loads. Its rows come unpacked, in large
+// batches, so the more threads there are, the smaller the batches, and past a point some sit out.
+struct QuantizedStaging {
+  static constexpr int kMostLoaders = 16;
+  static constexpr int kMostWeights = 1 << 22;  // In all batches together.
+
+  // A batch as it is stored, unpacked, and unpacked again if the cut moves its columns.
+  static constexpr int kBytesPerWeight = 4;
+
+  QuantizedStaging(int num_rows, int num_columns, int num_threads);
+
+  int batch_rows;  // Whole panels.
+  int num_loaders;
 };
 
 }  // namespace lockstep

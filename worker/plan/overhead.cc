@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "worker/plan/buffers.h"
+#include "worker/plan/cpu_workspace.h"
 #include "worker/plan/job_plan.h"
 #include "worker/plan/step_plan.h"
 
@@ -29,10 +30,22 @@ constexpr int64_t kLargestCapBytes = 1024 * kMiB;
 constexpr int64_t kSmallReserveBytes = 24 * kMiB;
 constexpr int64_t kLargestRequestBytes = 16 * kMiB;
 
-// While weights load, each thread stages a batch of rows as they are stored.
+// While weights load, each thread stages a batch of rows as they are stored. Quantized ones come in
+// larger batches, and quantizing reads a few whole rows, however the ranks cut them.
 int64_t StagingBytes(const JobPlan& job, const RankPlan& rank) {
+  const auto rows_bytes = [](int width) {
+    return 128 * kKiB + int64_t{sizeof(float)} * kPanelRows * width;
+  };
   const int widest = std::ranges::max(BufferWidths(job.config, rank.shard));
-  return rank.num_threads * (128 * kKiB + int64_t{sizeof(float)} * kPanelRows * widest);
+  const int64_t floats = rank.num_threads * rows_bytes(widest);
+  if (rank.weights.largest_quantized == 0) return floats;
+  const int64_t batches =
+      QuantizedStaging::kBytesPerWeight *
+      std::min<int64_t>(rank.weights.largest_quantized, QuantizedStaging::kMostWeights);
+  const int whole_width =
+      std::max(job.config.Extent(Axis::kFfn), job.config.Extent(Axis::kQueries));
+  const int num_loaders = std::min({rank.num_threads, QuantizedStaging::kMostLoaders});
+  return std::max(floats, batches + num_loaders * rows_bytes(whole_width));
 }
 
 // The largest step: its plan, the same again as a message, and the back end's lists by row.

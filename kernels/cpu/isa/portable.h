@@ -22,6 +22,20 @@ struct Portable {
     return Vec{Float16ToFloat(bits[0]), Float16ToFloat(bits[1]), Float16ToFloat(bits[2]),
                Float16ToFloat(bits[3])};
   }
+  static Bits LoadUint16(const void* source) {
+    uint16_t values[4];
+    std::memcpy(values, source, sizeof(values));
+    return Bits{values[0], values[1], values[2], values[3]};
+  }
+  static Bits LoadUint8(const void* source) {
+    const auto* values = static_cast<const uint8_t*>(source);
+    return Bits{values[0], values[1], values[2], values[3]};
+  }
+
+  static Vec Lookup(const float* table, Bits indices) {
+    indices &= 15;
+    return Vec{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+  }
 };
 
 }  // namespace lockstep

@@ -1,11 +1,13 @@
 #include "worker/backend/cpu/cpu_backend.h"
 
 #include <algorithm>
+#include <atomic>
 #include <utility>
 #include <vector>
 
 #include <glog/logging.h>
 
+#include "kernels/cpu/quantized_matrix.h"
 #include "worker/backend/cpu/exchange.h"
 #include "worker/backend/cpu/kernel_choice.h"
 #include "worker/backend/cpu/kv_memory.h"
@@ -38,7 +40,8 @@ class CpuBackend final : public Backend, private Operations, private RankMemory 
         weights_(std::move(weights)),
         workspace_(std::move(workspace)),
         cache_(std::move(cache)),
-        matmul_(kernels, *pool_, workspace_.Take<float>(sizes_.matmul_input)),
+        matmul_(kernels, job.precision == Precision::kFloat32, *pool_,
+                workspace_.Take<float>(sizes_.matmul_input)),
         attention_(job, rank_, sizes_, kernels, *pool_, workspace_, cache_->pages()),
         head_(job, rank, sizes_, kernels, *pool_, matmul_, *exchange_, workspace_) {
     for (const Buffer buffer : kBuffers) {
@@ -77,10 +80,11 @@ class CpuBackend final : public Backend, private Operations, private RankMemory 
   }
 
   PackedMatrix AllocateMatrix(int num_rows, int num_columns,
-                              const Quantization& /*quantization*/) override {
+                              const Quantization& quantization) override {
     const DType dtype = job_.weight_dtype;
-    return {weights_.Take<std::byte>(PackedBytes(dtype, num_rows, num_columns)).data(), dtype,
-            Padded(num_rows), Padded(num_columns)};
+    return {
+        weights_.Take<std::byte>(MatrixBytes(dtype, quantization, num_rows, num_columns)).data(),
+        dtype, Padded(num_rows), Padded(num_columns), quantization};
   }
 
   // A few panels at a time, so that rows are packed while they are still in the cache.
@@ -106,10 +110,27 @@ class CpuBackend final : public Backend, private Operations, private RankMemory 
     return absl::OkStatus();
   }
 
-  const float* LoadVector(std::span<const float> values) override {
-    const std::span<float> vector = weights_.Take<float>(Padded(static_cast<int>(values.size())));
-    std::ranges::copy(values, vector.begin());
-    return vector.data();
+  absl::Status LoadQuantizedRows(const QuantizedSource& source, const PackedMatrix& matrix,
+                                 int first_row) override {
+    const QuantizedStaging staging(source.num_rows, matrix.columns, pool_->num_threads());
+    std::vector<absl::Status> statuses(staging.num_loaders);
+    std::atomic<int> next_row = 0;
+    pool_->Run(staging.num_loaders, [&](int loader, int /*thread*/) {
+      QuantizedRows batch;
+      for (int row; (row = next_row.fetch_add(staging.batch_rows)) < source.num_rows;) {
+        statuses[loader] =
+            source.read({row, std::min(row + staging.batch_rows, source.num_rows)}, batch);
+        if (!statuses[loader].ok()) return;
+        PackQuantizedRows(batch, matrix, first_row + row);
+      }
+    });
+    for (const absl::Status& status : statuses) RETURN_IF_ERROR(status);
+    return absl::OkStatus();
+  }
+
+  const float* LoadVector(std::span<const float> values) override { return LoadPadded(values); }
+  const int32_t* LoadIndices(std::span<const int32_t> indices) override {
+    return LoadPadded(indices);
   }
 
   absl::Status WarmUp(Forward /*forward*/) override {
@@ -147,7 +168,8 @@ class CpuBackend final : public Backend, private Operations, private RankMemory 
       std::fill_n(buffers_[Buffer::kResidual][row], partial.stride, 0.0F);
       const std::span<float> embedding(partial[row], partial.stride);
       if (const TokenId token = head_.token(places_[row]); vocab.contains(token)) {
-        UnpackRow(table, token - vocab.begin, embedding.data());
+        (table.quantization ? UnpackQuantizedRow : UnpackRow)(table, token - vocab.begin,
+                                                              embedding.data());
         for (float& value : embedding) value *= scale;
       } else {
         std::ranges::fill(embedding, 0.0F);
@@ -157,17 +179,22 @@ class CpuBackend final : public Backend, private Operations, private RankMemory 
   }
 
   void MatMul(Buffer in, const Linear& linear, Buffer out) override {
-    Multiply(in, {.weight = linear.weight, .bias = linear.bias}, buffers_[out]);
+    ShareInput(in, linear.order);
+    Multiply(in, linear, {buffers_[out].data + linear.first_output, buffers_[out].stride});
   }
 
   void GatedMatMul(Buffer in, const Linear& gate, const Linear& up, Buffer out) override {
-    Multiply(in,
-             {.weight = up.weight,
-              .bias = up.bias,
-              .gate = gate.weight,
-              .gate_bias = gate.bias,
-              .activation = job_.config.activation},
-             buffers_[out]);
+    MatMulTask gating = {.activation = job_.config.activation};
+    if (gate.weight.quantization == up.weight.quantization &&
+        gate.order.sources == up.order.sources) {
+      gating.gate = gate.weight;
+      gating.gate_bias = gate.bias;
+    } else {
+      MatMul(in, gate, out);
+      gating.out_holds_gates = true;
+    }
+    ShareInput(in, up.order);
+    Multiply(in, up, buffers_[out], gating);
   }
 
   void Attend(Buffer qkv, const AttentionLayer& layer, Buffer out) override {
@@ -175,12 +202,13 @@ class CpuBackend final : public Backend, private Operations, private RankMemory 
   }
 
   void MatMulReduce(Buffer in, const Linear& linear, const BlockEnd& end) override {
-    Multiply(in, {.weight = linear.weight, .bias = linear.bias}, Outbox());
+    ShareInput(in, linear.order);  // First, since it changes the outbox.
+    Multiply(in, linear, Outbox());
     ReduceAddNorm(end);
   }
 
   void ReadOut(Buffer in, const Linear& head) override {
-    head_.ReadOut(*plan_, places_, buffers_[in], head.weight);
+    head_.ReadOut(*plan_, places_, buffers_[in], head);
   }
 
  private:
@@ -195,11 +223,35 @@ class CpuBackend final : public Backend, private Operations, private RankMemory 
     });
   }
 
-  void Multiply(Buffer in, MatMulTask product, Rows out) {
+  template <typename T>
+  const T* LoadPadded(std::span<const T> values) {
+    const std::span<T> vector = weights_.Take<T>(Padded(static_cast<int>(values.size())));
+    std::ranges::copy(values, vector.begin());
+    return vector.data();
+  }
+
+  // Shows the other ranks this one's columns of an input, if the order takes from them all.
+  void ShareInput(Buffer in, const InputOrder& order) {
+    if (!order.spans_ranks) return;
+    const Rows outbox = {exchange_->outbox<float>(), sizes_.shared_input_width};
+    ForEachRow([&](int row) { std::copy_n(buffers_[in][row], buffers_[in].stride, outbox[row]); });
+    exchange_->Share(num_rows() * int64_t{outbox.stride} * int64_t{sizeof(float)});
+  }
+
+  // After ShareInput. `product` brings only what concerns a gate.
+  void Multiply(Buffer in, const Linear& linear, Rows out, MatMulTask product = {}) {
     product.num_tokens = num_rows();
+    product.weight = linear.weight;
+    product.bias = linear.bias;
     product.out = out.data;
     product.out_stride = out.stride;
-    matmul_.Run([&](int row) { return buffers_[in][row]; }, product);
+    const bool shared = linear.order.spans_ranks;
+    const auto input_row = [&](int row, int rank) {
+      return shared ? exchange_->inbox<float>(rank) + int64_t{row} * sizes_.shared_input_width
+                    : buffers_[in][row];
+    };
+    matmul_.Run({input_row, linear.order.sources, shared ? static_cast<int>(job_.ranks.size()) : 1},
+                product);
   }
 
   void ReduceAddNorm(const BlockEnd& end) {

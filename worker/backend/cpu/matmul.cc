@@ -5,6 +5,8 @@
 #include <absl/container/inlined_vector.h>
 #include <glog/logging.h>
 
+#include "worker/backend/backend.h"
+
 namespace lockstep {
 namespace {
 
@@ -17,56 +19,86 @@ constexpr int kTaskTokens = 192;
 // With this many each, threads of unequal speed still finish together.
 constexpr int kTasksPerThread = 8;
 
+// The tokens that make it worth packing on another thread.
+constexpr int kPackTokens = 8;
+
+// Passes a token's rearranged columns to `consume`, a piece at a time.
+void Gather(const MatMulInput& input, int token, int num_columns,
+            absl::FunctionRef<void(const float* values, Range columns)> consume) {
+  constexpr int kPieceColumns = 16 * kPadding;
+  absl::InlinedVector<const float*, 16> rows(input.num_ranks);
+  for (int rank = 0; rank < input.num_ranks; ++rank) rows[rank] = input.row(token, rank);
+  float piece[kPieceColumns];
+  for (int first = 0; first < num_columns; first += kPieceColumns) {
+    const Range columns = {first, std::min(first + kPieceColumns, num_columns)};
+    for (int i = 0; i < columns.size(); ++i) {
+      const int32_t source = input.sources[first + i];
+      piece[i] =
+          source < 0 ? 0 : rows[source / InputOrder::kRankStride][source % InputOrder::kRankStride];
+    }
+    consume(piece, columns);
+  }
+}
+
 }  // namespace
 
-void ParallelMatMul::Run(absl::FunctionRef<const float*(int token)> input_row, MatMulTask product) {
-  PackInput(input_row, product);
-  const int num_tiles = CeilDiv(product.num_tokens, kernels_.tile_tokens);
-  const int num_strips = product.weight.rows / kPadding;
+void ParallelMatMul::Run(const MatMulInput& input, const MatMulTask& product) {
+  const PackedMatrix& weight = product.weight;
+  const MatMulKernel& kernel = kernels_.MatMulFor(weight.quantization, exact_);
+  PackInput(kernel, input, product);
+  const int num_tiles = CeilDiv(product.num_tokens, kernel.tile_tokens);
+  const int num_strips = weight.rows / kPadding;
 
   // One tile reads each weight once, so memory is the limit, and long runs suit it best.
   if (num_tiles == 1) {
-    pool_.RunRanges(num_strips, 1, [&](Range strips) { RunPart(product, {0, 1}, strips); });
+    pool_.RunRanges(num_strips, 1, [&](Range strips) { RunPart(kernel, product, {0, 1}, strips); });
     return;
   }
 
-  const int64_t strip_bytes = PackedBytes(product.weight.dtype, kPadding, product.weight.columns) *
-                              (product.gate.data ? 2 : 1);
+  const int64_t strip_bytes =
+      MatrixBytes(weight.dtype, weight.quantization, kPadding, weight.columns) *
+      (product.gate.data ? 2 : 1);
   const int strips_in_cache = std::max(static_cast<int>(kTaskWeightBytes / strip_bytes), 2);
   const int num_bands = CeilDiv(product.num_tokens, kTaskTokens);
   const int blocks_for_balance = CeilDiv(kTasksPerThread * pool_.num_threads(), num_bands);
   const int num_blocks =
       std::min(std::max(CeilDiv(num_strips, strips_in_cache), blocks_for_balance), num_strips);
   pool_.Run(num_bands * num_blocks, [&](int task, int /*thread*/) {
-    RunPart(product, EvenPart(num_tiles, num_bands, task / num_blocks),
+    RunPart(kernel, product, EvenPart(num_tiles, num_bands, task / num_blocks),
             EvenPart(num_strips, num_blocks, task % num_blocks));
   });
 }
 
-void ParallelMatMul::PackInput(absl::FunctionRef<const float*(int token)> input_row,
+void ParallelMatMul::PackInput(const MatMulKernel& kernel, const MatMulInput& input,
                                const MatMulTask& product) {
-  const int64_t depth = product.weight.columns;
-  const int tile_tokens = kernels_.tile_tokens;
-  CHECK_LE(product.num_tokens * depth, std::ssize(scratch_));
-  pool_.RunRanges(CeilDiv(product.num_tokens, tile_tokens), 1, [&](Range tiles) {
-    for (int tile = tiles.begin; tile < tiles.end; ++tile) {
-      const int first = tile * tile_tokens;
-      absl::InlinedVector<const float*, 16> rows(std::min(product.num_tokens - first, tile_tokens));
-      for (int i = 0; i < std::ssize(rows); ++i) rows[i] = input_row(first + i);
-      kernels_.pack_input(rows.data(), static_cast<int>(rows.size()), product.weight,
-                          &scratch_[first * depth]);
+  const int depth = product.weight.columns;
+  CHECK_LE(int64_t{product.num_tokens} * depth, std::ssize(scratch_));
+  pool_.RunRanges(product.num_tokens, kPackTokens, [&](Range tokens) {
+    for (int token = tokens.begin; token < tokens.end; ++token) {
+      const int first = token - token % kernel.tile_tokens;
+      const auto pack = [&](const float* values, Range columns) {
+        kernel.pack_input(values, columns, token - first,
+                          std::min(product.num_tokens - first, kernel.tile_tokens), product.weight,
+                          &scratch_[int64_t{first} * depth]);
+      };
+      if (input.sources) {
+        Gather(input, token, depth, pack);
+      } else {
+        pack(input.row(token, 0), {0, depth});
+      }
     }
   });
 }
 
-void ParallelMatMul::RunPart(MatMulTask product, Range tiles, Range strips) const {
-  const int first_token = tiles.begin * kernels_.tile_tokens;
-  product.num_tokens = std::min(tiles.end * kernels_.tile_tokens, product.num_tokens) - first_token;
+void ParallelMatMul::RunPart(const MatMulKernel& kernel, MatMulTask product, Range tiles,
+                             Range strips) const {
+  const int first_token = tiles.begin * kernel.tile_tokens;
+  product.num_tokens = std::min(tiles.end * kernel.tile_tokens, product.num_tokens) - first_token;
   product.input = &scratch_[int64_t{first_token} * product.weight.columns];
   product.out += int64_t{first_token} * product.out_stride;
   product.first_output = strips.begin * kPadding;
   product.end_output = strips.end * kPadding;
-  kernels_.matmul(product);
+  kernel.multiply(product);
 }
 
 }  // namespace lockstep

@@ -9,21 +9,30 @@
 
 namespace lockstep {
 
+// Where a matmul finds its input.
+struct MatMulInput {
+  absl::FunctionRef<const float*(int token, int rank)> row;
+  const int32_t* sources = nullptr;  // Those of an InputOrder, if the weights have one.
+  int num_ranks = 1;                 // That they name.
+};
+
 // Cuts a matmul into tasks for the threads.
 class ParallelMatMul {
  public:
-  // `scratch` holds the packed input of the largest product.
-  ParallelMatMul(const CpuKernels& kernels, ThreadPool& pool, std::span<float> scratch)
-      : kernels_(kernels), pool_(pool), scratch_(scratch) {}
+  // `scratch` holds the packed input of the largest product. If `exact`, the input is not rounded
+  // to suit quantized weights.
+  ParallelMatMul(const CpuKernels& kernels, bool exact, ThreadPool& pool, std::span<float> scratch)
+      : kernels_(kernels), exact_(exact), pool_(pool), scratch_(scratch) {}
 
   // Computes every output of `product`, whose input and range of outputs are filled in here.
-  void Run(absl::FunctionRef<const float*(int token)> input_row, MatMulTask product);
+  void Run(const MatMulInput& input, const MatMulTask& product);
 
  private:
-  void PackInput(absl::FunctionRef<const float*(int token)> input_row, const MatMulTask& product);
-  void RunPart(MatMulTask product, Range tiles, Range strips) const;
+  void PackInput(const MatMulKernel& kernel, const MatMulInput& input, const MatMulTask& product);
+  void RunPart(const MatMulKernel& kernel, MatMulTask product, Range tiles, Range strips) const;
 
   const CpuKernels& kernels_;
+  const bool exact_;
   ThreadPool& pool_;
   std::span<float> scratch_;
 };

@@ -32,14 +32,14 @@ void OutputHead::BeginStep(const StepPlan& plan) {
 }
 
 void OutputHead::ReadOut(const StepPlan& plan, std::span<const RowPlace> places, Rows hidden,
-                         const PackedMatrix& weight) {
+                         const Linear& head) {
   const int num_ranks = static_cast<int>(job_.ranks.size());
   const int vocab_size = job_.config.vocab_size;
   for (std::span<const Readout> rest = plan.readouts; !rest.empty();) {
     const int num_rows = std::min(static_cast<int>(rest.size()), CpuWorkspace::kLogitsTileRows);
     const std::span<const Readout> tile = rest.first(num_rows);
     rest = rest.subspan(num_rows);
-    ShareLogits(tile, hidden, weight);
+    ShareLogits(tile, hidden, head);
 
     auto* own_results = exchange_.outbox<ReadoutResult>();
     pool_.Run(CeilDiv(num_rows - rank_, num_ranks), [&](int turn, int thread) {
@@ -70,11 +70,10 @@ std::span<TokenId> OutputHead::History(int slot) const {
   return tokens_.subspan(slot * length, length);
 }
 
-void OutputHead::ShareLogits(std::span<const Readout> tile, Rows hidden,
-                             const PackedMatrix& weight) {
-  matmul_.Run([&](int i) { return hidden[tile[i].row]; },
+void OutputHead::ShareLogits(std::span<const Readout> tile, Rows hidden, const Linear& head) {
+  matmul_.Run({[&](int i, int /*rank*/) { return hidden[tile[i].row]; }, head.order.sources},
               {.num_tokens = static_cast<int>(tile.size()),
-               .weight = weight,
+               .weight = head.weight,
                .out = exchange_.outbox<float>(),
                .out_stride = logits_width_});
   exchange_.Share(std::ssize(tile) * logits_width_ * int64_t{sizeof(float)});

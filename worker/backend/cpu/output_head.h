@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "kernels/cpu/kernels.h"
+#include "worker/backend/backend.h"
 #include "worker/backend/cpu/exchange.h"
 #include "worker/backend/cpu/matmul.h"
 #include "worker/backend/cpu/rows.h"
@@ -30,13 +31,13 @@ class OutputHead {
   void BeginStep(const StepPlan& plan);
 
   void ReadOut(const StepPlan& plan, std::span<const RowPlace> places, Rows hidden,
-               const PackedMatrix& weight);
+               const Linear& head);
 
   std::span<const ReadoutResult> results() const { return results_; }
 
  private:
   std::span<TokenId> History(int slot) const;
-  void ShareLogits(std::span<const Readout> tile, Rows hidden, const PackedMatrix& weight);
+  void ShareLogits(std::span<const Readout> tile, Rows hidden, const Linear& head);
   void GatherLogits(int row_in_tile, std::span<float> out) const;
 
   const JobPlan& job_;

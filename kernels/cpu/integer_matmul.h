@@ -1,0 +1,185 @@
+// The product of int4 or int8 weights with an input that is rounded to int8, in blocks of kPadding
+// columns of one token. A block's product is an exact integer; blocks are added in fp32, in order.
+//
+// A block of weights stays in registers while the tokens stream past it, so one loop serves every
+// batch size, and unpacking costs a long prompt next to nothing.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/cpu/quantized_matmul.h"
+
+namespace lockstep {
+
+template <typename Isa>
+concept HasByteDot = requires { &Isa::DotBytes; };
+
+template <typename Isa>
+concept MultipliesBytes = requires { &Isa::MultiplyBytes; };
+
+template <typename Isa>
+class IntegerMatMul {
+ public:
+  static constexpr MatMulKernel Kernel() { return {kTileTokens, PackInput, Multiply}; }
+
+ private:
+  using S = Simd<Isa>;
+  using Vec = typename S::Vec;
+  using Bits = typename S::Bits;
+
+  static constexpr int kTileTokens = 48;
+  static constexpr int kWords = kPadding / 4;  // Of a row of a block, at a byte for each code.
+
+  // Add an integer n of up to 22 bits to this float's bits, and they are those of kBias + n. So a
+  // sum that starts from them needs no conversion, and one multiply-add scales it and drops kBias.
+  static constexpr float kBias = 0x1.8p23F;
+
+  // A tile is [block][token] of these.
+  struct InputBlock {
+    uint32_t codes[kWords];
+    uint32_t start;        // kBias, less the codes' product with a format's default zero point.
+    uint32_t negated_sum;  // Of the codes, to multiply by other zero points.
+    float scale;           // Short enough that the next is exact.
+    float offset;          // -kBias * scale
+  };
+
+  static void PackInput(const float* values, Range columns, int token, int num_tokens,
+                        const PackedMatrix& weight, void* tile) {
+    const int zero = weight.quantization.has_zeros ? 0 : weight.quantization.default_zero();
+    auto* block = static_cast<InputBlock*>(tile) + columns.begin / kPadding * num_tokens + token;
+    for (int i = 0; i < columns.size(); i += kPadding, block += num_tokens) {
+      PackBlock(values + i, zero, *block);
+    }
+  }
+
+  static void PackBlock(const float* __restrict values, int zero, InputBlock& __restrict block) {
+    // As integers, magnitudes keep their order, and an infinity or a NaN is the greatest.
+    uint32_t greatest = 0;
+#pragma GCC unroll 1
+    for (int i = 0; i < kPadding; ++i) {
+      greatest = std::max(greatest, std::bit_cast<uint32_t>(values[i]) & 0x7fffffff);
+    }
+    const float largest = std::bit_cast<float>(greatest);
+    // Never subnormal, which is slow. If it is not finite, no product will be.
+    const float step = largest < 0x1p-90F ? 0x1p-96F : largest / 127;
+    const float scale = std::bit_cast<float>(std::bit_cast<uint32_t>(step) & ~3U);
+    const float inverse = 1 / scale;
+
+    auto* codes = reinterpret_cast<unsigned char*>(block.codes);
+    uint32_t sum = 0;
+#pragma GCC unroll 1
+    for (int i = 0; i < kPadding; ++i) {
+      const uint32_t code =
+          std::bit_cast<uint32_t>(values[i] * inverse + kBias) - std::bit_cast<uint32_t>(kBias);
+      codes[i] = code;
+      sum += code;
+    }
+    block.start = std::bit_cast<uint32_t>(kBias) - zero * sum;
+    block.negated_sum = -sum;
+    block.scale = scale;
+    block.offset = -kBias * scale;
+  }
+
+  static void Multiply(const MatMulTask& task) {
+    const Quantization& format = task.weight.quantization;
+    MultiplyBySlabs<Isa, kTileTokens>(
+        task, format.bits() == 4 ? (format.has_zeros ? Accumulate<4, true> : Accumulate<4, false>)
+              : format.has_zeros ? Accumulate<8, true>
+                                 : Accumulate<8, false>);
+  }
+
+  // One block of a few vectors of rows, unpacked.
+  template <int kBits, bool kHasZeros>
+  class WeightBlock {
+   public:
+    // Without the dot product, products are added in 16 bits, where even two of full bytes can
+    // saturate. Those of nibbles cannot, over a whole block: 16 * 15 * 127 < 2^15.
+    static constexpr int kDigits = kBits == 8 && !HasByteDot<Isa> ? 2 : 1;
+    static constexpr int kVectors = S::kLanes == kPanelRows && kDigits == 1 ? 2 : 1;
+
+    WeightBlock(const PanelReader<Isa>& weights, int row, int column, int group) {
+      LOCKSTEP_UNROLL
+      for (int v = 0; v < kVectors; ++v, row += S::kLanes) {
+        if (row % kPanelRows == 0) weights.template Prefetch<kBits>(row, column, group);
+        const std::byte* codes = weights.Codes(row, column, 4);
+        LOCKSTEP_UNROLL
+        for (int i = 0; i < kWords * kBits / 8; ++i) {
+          const auto word = S::template Load<Bits>(codes + i * kPanelRows * 4);
+          if constexpr (kBits == 8 && kDigits == 1) {
+            digits_[v][i] = word;
+          } else {
+            digits_[v][2 * i] = word & 0x0f0f0f0f;
+            digits_[v][2 * i + 1] = word >> 4 & 0x0f0f0f0f;
+          }
+        }
+        scales_[v] = weights.Scales(row, group);
+        if constexpr (kHasZeros) zeros_[v] = weights.template Zeros<kBits>(row, group);
+      }
+    }
+
+    // `sums` has a row of kSlabRows for each token.
+    [[gnu::always_inline]] void Accumulate(const InputBlock& input, float* sums) const {
+      Bits products[kVectors];
+      LOCKSTEP_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        products[v] = Bits{} + input.start;
+        if constexpr (kHasZeros) {
+          products[v] = S::DotShorts(zeros_[v], Bits{} + input.negated_sum, products[v]);
+        }
+        products[v] = Dot(digits_[v], input, products[v]);
+      }
+      const Vec scale = S::Splat(input.scale);
+      const Vec offset = S::Splat(input.offset);
+      LOCKSTEP_UNROLL
+      for (int v = 0; v < kVectors; ++v, sums += S::kLanes) {
+        const Vec scaled = S::Fma(std::bit_cast<Vec>(products[v]), scale, offset);
+        S::Store(S::Fma(scaled, scales_[v], S::Load(sums)), sums);
+      }
+    }
+
+   private:
+    [[gnu::always_inline]] static Bits Dot(const Bits* digits, const InputBlock& input, Bits sum) {
+      if constexpr (HasByteDot<Isa>) {
+        LOCKSTEP_UNROLL
+        for (int i = 0; i < kWords; ++i) sum = S::DotBytes(digits[i], Bits{} + input.codes[i], sum);
+      } else {
+        LOCKSTEP_UNROLL
+        for (int digit = 0; digit < kDigits; ++digit) {
+          Bits shorts = {};
+          LOCKSTEP_UNROLL
+          for (int i = 0; i < kWords; ++i) {
+            const Bits term =
+                S::MultiplyBytes(digits[i * kDigits + digit], Bits{} + input.codes[i]);
+            shorts = i == 0 ? term : S::AddShorts(shorts, term);
+          }
+          sum = S::DotShorts(shorts, Bits{} + (0x10001U << 4 * digit), sum);
+        }
+      }
+      return sum;
+    }
+
+    Bits digits_[kVectors][kWords * kDigits];
+    Bits zeros_[kVectors];
+    Vec scales_[kVectors];
+  };
+
+  template <int kBits, bool kHasZeros>
+  static void Accumulate(const PanelReader<Isa>& shared_weights, const SlabOperands& operands) {
+    using Block = WeightBlock<kBits, kHasZeros>;
+    const PanelReader<Isa> weights = shared_weights;  // Copies that no store can alias.
+    const SlabOperands slab = operands;
+    const auto* inputs = reinterpret_cast<const InputBlock*>(slab.input);
+    weights.ForEachBlock({0, weights.depth()}, [&](int column, int group) {
+      for (int row = 0; row < slab.num_rows; row += Block::kVectors * S::kLanes) {
+        const Block block(weights, slab.first_row + row, column, group);
+        for (int token = 0; token < slab.num_tokens; ++token) {
+          block.Accumulate(inputs[token], &slab.sums[token][row]);
+        }
+      }
+      inputs += slab.num_tokens;
+    });
+  }
+};
+
+}  // namespace lockstep
