@@ -258,7 +258,9 @@ TEST(CheckpointTest, NamesAMisshapenOrQuantizedTensor) {
   EXPECT_THAT(model.Open(), IsRefusedWith("layers.1.mlp.down_proj.weight has shape [80, 32], but "
                                           "config.json calls for [32, 80]"));
   down = {"F8_E4M3", {32, 80}, std::string(32 * 80, '\0')};
-  EXPECT_THAT(model.Open(), IsRefusedWith("down_proj.weight is F8_E4M3; weights must be BF16"));
+  EXPECT_THAT(model.Open(), IsRefusedWith("down_proj.weight (F8_E4M3) belongs to a quantized"));
+  down = {"F64", {32, 80}, std::string(32 * 80 * 8, '\0')};
+  EXPECT_THAT(model.Open(), IsRefusedWith("down_proj.weight is F64; weights must be BF16"));
 }
 
 class ShardsTest : public testing::Test {

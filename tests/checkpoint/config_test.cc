@@ -39,9 +39,7 @@ Json FixtureConfigs() {
   Json configs = ReadJsonObject(Fixture("configs/variants.json")).value();
   for (const auto& entry : std::filesystem::directory_iterator(Fixture("configs"))) {
     if (!entry.is_directory()) continue;
-    Json config = ReadJsonObject(entry.path() / "config.json").value();
-    config.erase("quantization_config");
-    configs[entry.path().filename()] = config;
+    configs[entry.path().filename()] = ReadJsonObject(entry.path() / "config.json").value();
   }
   return configs;
 }
@@ -187,8 +185,6 @@ TEST(ModelConfigTest, RefusesBadValuesByName) {
       {"llama", R"("hidden_act": "relu2")", R"(hidden_act "relu2" is not supported)"},
       {"gemma3_text", R"("hidden_activation": "gelu")", R"(hidden_activation "gelu" is not)"},
       {"llama", R"("dtype": "int8")", R"(dtype "int8" is not supported; these are: bfloat16)"},
-      {"gemma3", R"("text_config": {"quantization_config": {"quant_method": "gptq"}})",
-       R"(text_config.quantization_config asks for "gptq")"},
       {"gemma3_text", R"("use_bidirectional_attention": true)", "marks an encoder"},
 
       {"llama", R"("hidden_size": 0)", "hidden_size must be an integer from 1 to 131072, not 0"},
@@ -238,9 +234,6 @@ TEST(ModelConfigTest, RefusesBadFiles) {
   EXPECT_THAT(ReadText("{\"model_type\": \n"), IsRefusedWith("config.json is not valid JSON"));
   EXPECT_THAT(ReadText("{}"),
               IsRefusedWith("config.json: model_type needs a value, one of: llama"));
-  EXPECT_THAT(ReadModelConfig(Fixture("configs/codellama-13b-awq")),
-              FailsWith(absl::StatusCode::kUnimplemented,
-                        "\"awq\", but quantized checkpoints are not supported yet"));
 }
 
 TEST(ModelConfigTest, AMutatedConfigIsRefusedOrConsistent) {

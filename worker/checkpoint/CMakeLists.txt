@@ -1,7 +1,13 @@
 lockstep_library(checkpoint
   SOURCES checkpoint.cc config_reader.cc dummy_checkpoint.cc family.cc generation_config.cc
           model_config.cc quantizer.cc rope.cc safetensors.cc weight_files.cc
+          quantized/awq.cc quantized/bitsandbytes.cc quantized/compressed_tensors.cc
+          quantized/fp8.cc quantized/gptq.cc quantized/grids.cc quantized/method.cc
+          quantized/module_names.cc quantized/quantized_matrix.cc
   PUBLIC lockstep::base lockstep::kernels
-  PRIVATE simdjson::simdjson)
+  PRIVATE PkgConfig::pcre2 simdjson::simdjson)
+# Their loops visit every weight, and -O2 vectorizes none of them.
+set_source_files_properties(quantized/bitsandbytes.cc quantized/grids.cc
+  quantized/quantized_matrix.cc PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=off")
 set_source_files_properties(quantizer.cc PROPERTIES
   COMPILE_OPTIONS "-O3;-fopenmp-simd;-ffp-contract=off;-fno-trapping-math")

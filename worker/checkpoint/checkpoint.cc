@@ -13,6 +13,7 @@
 
 #include "worker/base/status.h"
 #include "worker/checkpoint/family.h"
+#include "worker/checkpoint/quantized/method.h"
 #include "worker/checkpoint/weight_files.h"
 
 namespace lockstep {
@@ -33,15 +34,8 @@ struct Weight {
 
   absl::Status Read(Range rows, Range columns, std::byte* out) const {
     CHECK(shape.Contains(rows, columns)) << "a slice lies outside its tensor";
-    const int64_t element_bytes = ElementBytes(dtype);
-    // Whole rows adjoin in the file, and make a single read.
-    const int rows_per_read = columns.size() == shape.columns ? rows.size() : 1;
-    const size_t read_bytes = element_bytes * rows_per_read * columns.size();
-    for (int64_t row = rows.begin; row < rows.end; row += rows_per_read, out += read_bytes) {
-      const int64_t offset = (row * shape.columns + columns.begin) * element_bytes;
-      RETURN_IF_ERROR(source.file->Read(*source.tensor, offset, {out, read_bytes}));
-    }
-    return absl::OkStatus();
+    if (source.tensor->shape.size() == 2) return source.ReadSlice(rows, columns, out);
+    return rows.size() == 0 ? absl::OkStatus() : source.ReadSlice(columns, {0, 1}, out);
   }
 
   absl::StatusOr<std::vector<float>> ReadRow(int row) const {
@@ -71,6 +65,22 @@ class WeightFinder {
     return Check(Name(tensor), tensor);
   }
 
+  // The tensors of a matrix. A tied model may have some for the head too.
+  StoredModule FindModule(Role role, int layer) const {
+    const TensorSpec& spec = Spec(role);
+    const TensorShape shape = {config_.Extent(spec.rows), config_.Extent(spec.columns)};
+    const auto under = [&](absl::string_view prefix) {
+      return StoredModule(files_, folder_, family_.ModuleName(prefix, role, layer), shape);
+    };
+    if (role != Role::kHead) return under(prefix_);
+    for (const absl::string_view prefix : family_.head_prefixes) {
+      if (StoredModule head = under(prefix); head.Find("weight") || head.FindSignOfQuantization()) {
+        return head;
+      }
+    }
+    return under(family_.head_prefixes.front());
+  }
+
  private:
   const TensorSpec& Spec(Role role) const {
     return *std::ranges::find(family_.tensors, role, &TensorSpec::role);
@@ -78,29 +88,19 @@ class WeightFinder {
 
   bool Has(const std::string& name) const { return files_.Find(name) != nullptr; }
 
-  std::string NameUnder(absl::string_view prefix, TensorId tensor) const {
-    const TensorSpec& spec = Spec(tensor.role);
-    const std::string layer =
-        spec.in_each_layer() ? absl::StrCat(family_.layer_prefix, tensor.layer, ".") : "";
-    return absl::StrCat(prefix, layer, spec.name, tensor.bias ? ".bias" : ".weight");
-  }
-
   // Any tensor will do as evidence, so that one that is missing is reported by its proper name.
   absl::string_view FindPrefix() const {
     for (const absl::string_view prefix : family_.prefixes) {
       for (const TensorSpec& spec : config_.tensors) {
-        if (spec.role != Role::kHead && Has(NameUnder(prefix, {spec.role}))) return prefix;
+        if (spec.role == Role::kHead) continue;
+        if (Has(family_.ModuleName(prefix, spec.role, 0) + ".weight")) return prefix;
       }
     }
     return family_.prefixes.front();
   }
 
   std::string Name(TensorId tensor) const {
-    if (tensor.role != Role::kHead) return NameUnder(prefix_, tensor);
-    for (const absl::string_view prefix : family_.head_prefixes) {
-      if (std::string name = NameUnder(prefix, tensor); Has(name)) return name;
-    }
-    return NameUnder(family_.head_prefixes.front(), tensor);
+    return FindModule(tensor.role, tensor.layer).name() + (tensor.bias ? ".bias" : ".weight");
   }
 
   // The stored tensor `name`, if it can serve as `tensor`.
@@ -163,38 +163,118 @@ class WeightFinder {
   const absl::string_view prefix_;
 };
 
+// `sign` is the suffix of a tensor that shows `module` to be quantized.
+absl::StatusOr<QuantizedMatrix> OpenQuantized(const QuantizationConfig* quantization,
+                                              const ModelConfig& config, TensorId tensor,
+                                              const StoredModule& module, absl::string_view sign) {
+  if (quantization == nullptr) {
+    return module.TensorError(
+        sign, absl::StrCat("(", module.Find(sign)->tensor->dtype,
+                           ") belongs to a quantized matrix, but config.json has no "
+                           "quantization_config; download or copy the model's configs again"));
+  }
+  if (tensor.role == Role::kEmbedding) {
+    return module.Error("is quantized, but only linear layers may be; use another checkpoint");
+  }
+  Module named(*FindFamily(config.family), tensor.role, tensor.layer);
+  if (std::ranges::count(named.names, module.name()) == 0) named.names = {module.name()};
+  const Scheme scheme = quantization->method->SchemeOf(named);
+  RETURN_IF_ERROR(quantization->config.status());
+  QuantizedMatrix matrix = {module, scheme.quantization};
+  RETURN_IF_ERROR(quantization->method->Open(scheme, matrix));
+  return matrix;
+}
+
 class FileCheckpoint final : public Checkpoint {
  public:
   explicit FileCheckpoint(WeightFiles files) : files_(std::move(files)) {}
 
-  absl::Status FindWeights(const std::filesystem::path& folder, const ModelConfig& config) {
+  // `quantization` is null for a checkpoint of floats.
+  absl::Status FindWeights(const std::filesystem::path& folder, const ModelConfig& config,
+                           const QuantizationConfig* quantization) {
     const WeightFinder finder(folder, files_, config);
-    for (const TensorId tensor : ListTensors(config)) {
-      ASSIGN_OR_RETURN(weights_[KeyOf(tensor)], finder.Find(tensor));
+    if (const StoredModule head = finder.FindModule(Role::kHead, 0);
+        config.Find(Role::kHead) == nullptr && head.FindSignOfQuantization()) {
+      return head.Error(
+          "is quantized though the model is tied; set tie_word_embeddings to false in config.json "
+          "to use it");
     }
-    return absl::OkStatus();
+    for (const TensorId tensor : ListTensors(config)) {
+      const StoredModule module = finder.FindModule(tensor.role, tensor.layer);
+      const auto sign = IsMatrix(config, tensor) ? module.FindSignOfQuantization() : std::nullopt;
+      if (sign) {
+        ASSIGN_OR_RETURN(QuantizedMatrix matrix,
+                         OpenQuantized(quantization, config, tensor, module, *sign));
+        RETURN_IF_ERROR(AddQuantized(tensor, std::move(matrix)));
+      } else {
+        ASSIGN_OR_RETURN(weights_[KeyOf(tensor)], finder.Find(tensor));
+      }
+    }
+    if (quantization == nullptr || !quantized_.empty()) return absl::OkStatus();
+    quantization->config.Reject(
+        "quant_method", absl::StrCat("is \"", quantization->name,
+                                     "\", but every matrix in the files is in floats; if "
+                                     "they are meant to be, remove the quantization config"));
+    return quantization->config.status();
   }
 
-  DType dtype(TensorId tensor) const override { return At(tensor).dtype; }
+  TensorFormat format(TensorId tensor) const override {
+    const auto found = quantized_.find(KeyOf(tensor));
+    if (found == quantized_.end()) return {};
+    return {found->second.matrix.quantization, found->second.column_order};
+  }
+
+  DType dtype(TensorId tensor) const override { return At(weights_, tensor).dtype; }
 
   absl::Status Read(TensorId tensor, Range rows, Range columns, std::byte* out) const override {
-    return At(tensor).Read(rows, columns, out);
+    return At(weights_, tensor).Read(rows, columns, out);
+  }
+
+  absl::Status ReadQuantized(TensorId tensor, Range rows, Range columns,
+                             QuantizedRows& out) const override {
+    return At(quantized_, tensor).matrix.Read(rows, columns, out);
+  }
+
+  absl::StatusOr<std::vector<int32_t>> ReadColumnOrder(TensorId tensor) const override {
+    return At(quantized_, tensor).matrix.ReadColumnOrder();
   }
 
  private:
   using Key = std::tuple<Role, int, bool>;
 
+  struct Quantized {
+    QuantizedMatrix matrix;
+    std::optional<Role> column_order;
+  };
+
   static Key KeyOf(TensorId tensor) { return {tensor.role, tensor.layer, tensor.bias}; }
 
-  const Weight& At(TensorId tensor) const {
-    const auto found = weights_.find(KeyOf(tensor));
-    CHECK(found != weights_.end())
-        << "no tensor of role " << static_cast<int>(tensor.role) << " in layer " << tensor.layer;
+  template <typename T>
+  static const T& At(const std::map<Key, T>& tensors, TensorId tensor) {
+    const auto found = tensors.find(KeyOf(tensor));
+    CHECK(found != tensors.end()) << "no such tensor of role " << static_cast<int>(tensor.role)
+                                  << " in layer " << tensor.layer;
     return found->second;
+  }
+
+  absl::Status AddQuantized(TensorId tensor, QuantizedMatrix matrix) {
+    std::optional<Role> column_order;
+    if (!matrix.g_idx.empty()) {
+      ASSIGN_OR_RETURN(const std::vector<int32_t> order, matrix.ReadColumnOrder());
+      column_order = FirstWithSameOrder(tensor.role, [&](Role role) {
+        const TensorId other = {role, tensor.layer};
+        if (!format(other).column_order) return false;
+        const absl::StatusOr<std::vector<int32_t>> others = ReadColumnOrder(other);
+        return others.ok() && *others == order;
+      });
+    }
+    quantized_.emplace(KeyOf(tensor), Quantized{std::move(matrix), column_order});
+    return absl::OkStatus();
   }
 
   const WeightFiles files_;
   std::map<Key, Weight> weights_;
+  std::map<Key, Quantized> quantized_;
 };
 
 }  // namespace
@@ -226,11 +306,15 @@ TensorShape ShapeOf(const ModelConfig& config, TensorId tensor) {
   return {config.Extent(spec->rows), config.Extent(spec->columns)};
 }
 
+bool IsMatrix(const ModelConfig& config, TensorId tensor) {
+  return !tensor.bias && config.Find(tensor.role)->rows != Axis::kOne;
+}
+
 void AdoptStoredFormats(const Checkpoint& checkpoint, ModelConfig& config) {
   std::optional<DType> dtype;
   config.formats.clear();
   for (const TensorId tensor : ListTensors(config)) {
-    if (tensor.bias || config.Find(tensor.role)->rows == Axis::kOne) continue;
+    if (!IsMatrix(config, tensor)) continue;
     if (const TensorFormat format = checkpoint.format(tensor); format.quantization) {
       config.set_format(tensor.role, tensor.layer, format);
     } else {
@@ -244,8 +328,13 @@ void AdoptStoredFormats(const Checkpoint& checkpoint, ModelConfig& config) {
 absl::StatusOr<std::unique_ptr<Checkpoint>> OpenCheckpoint(const std::filesystem::path& folder,
                                                            const ModelConfig& config) {
   ASSIGN_OR_RETURN(WeightFiles files, WeightFiles::Open(folder));
+  std::optional<QuantizationConfig> quantization;
+  if (!config.quant_method.empty()) {
+    ASSIGN_OR_RETURN(const ConfigReader top, ConfigReader::Open(folder / "config.json"));
+    ASSIGN_OR_RETURN(quantization, ReadQuantizationConfig(folder, top, config));
+  }
   auto checkpoint = std::make_unique<FileCheckpoint>(std::move(files));
-  RETURN_IF_ERROR(checkpoint->FindWeights(folder, config));
+  RETURN_IF_ERROR(checkpoint->FindWeights(folder, config, quantization ? &*quantization : nullptr));
   return checkpoint;
 }
 

@@ -32,6 +32,8 @@ std::vector<TensorId> ListTensors(const ModelConfig& config);
 // `tensor` must be one that the model has. A norm or a bias is a single row.
 TensorShape ShapeOf(const ModelConfig& config, TensorId tensor);
 
+bool IsMatrix(const ModelConfig& config, TensorId tensor);
+
 // A model's tensors by role, each known to exist with the shape that its TensorSpec gives.
 // Any thread may call it.
 class Checkpoint {
@@ -63,7 +65,7 @@ class Checkpoint {
 };
 
 // Reads the headers of the safetensors files in `folder`, and checks every tensor of `config`.
-// Other tensors in the files are ignored.
+// Other tensors in the files are ignored. If `config` has a quant_method, it must be the folder's.
 absl::StatusOr<std::unique_ptr<Checkpoint>> OpenCheckpoint(const std::filesystem::path& folder,
                                                            const ModelConfig& config);
 

@@ -39,13 +39,25 @@ absl::StatusOr<ConfigReader> ConfigReader::Open(const std::filesystem::path& pat
   return ConfigReader(file, &file->root, "");
 }
 
+absl::StatusOr<ConfigReader> ConfigReader::Parse(absl::string_view text, absl::string_view source) {
+  const auto file = std::make_shared<File>();
+  file->path = std::string(source);
+  ASSIGN_OR_RETURN(file->root, ParseJson(text, source));
+  if (!file->root.is_object()) return InvalidArgument(source, " is not a JSON object");
+  return ConfigReader(file, &file->root, "");
+}
+
 ConfigReader ConfigReader::Section(absl::string_view key) const {
-  const Json* section = Value(key);
-  if (section != nullptr && !section->is_object()) {
-    RejectValue(key, "an object", *section);
-    section = nullptr;
+  return AsSection(key, Value(key));
+}
+
+std::vector<std::pair<std::string, ConfigReader>> ConfigReader::Sections() const {
+  std::vector<std::pair<std::string, ConfigReader>> sections;
+  if (object_ == nullptr) return sections;
+  for (const auto& [key, value] : object_->items()) {
+    sections.emplace_back(key, AsSection(Quoted(key), value.is_null() ? nullptr : &value));
   }
-  return {file_, section, absl::StrCat(prefix_, key, ".")};
+  return sections;
 }
 
 ConfigReader ConfigReader::WithDefaults(absl::string_view defaults) const {
@@ -57,6 +69,10 @@ ConfigReader ConfigReader::WithDefaults(absl::string_view defaults) const {
 }
 
 bool ConfigReader::empty() const { return object_ == nullptr || object_->empty(); }
+
+bool ConfigReader::HasString(absl::string_view key) const {
+  return Has(key) && Value(key)->is_string();
+}
 
 std::optional<bool> ConfigReader::Bool(absl::string_view key) const {
   const Json* value = Value(key);
@@ -114,6 +130,14 @@ void ConfigReader::Reject(absl::string_view key, absl::string_view problem,
 }
 
 absl::Status ConfigReader::status() const { return file_->first_error; }
+
+ConfigReader ConfigReader::AsSection(absl::string_view key, const Json* value) const {
+  if (value != nullptr && !value->is_object()) {
+    RejectValue(key, "an object", *value);
+    value = nullptr;
+  }
+  return {file_, value, absl::StrCat(prefix_, key, ".")};
+}
 
 const Json* ConfigReader::Value(absl::string_view key) const {
   for (const Json* object : {object_, defaults_.get()}) {

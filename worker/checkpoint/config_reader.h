@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include <absl/status/statusor.h>
@@ -22,14 +23,21 @@ class ConfigReader {
  public:
   static absl::StatusOr<ConfigReader> Open(const std::filesystem::path& path);
 
+  // `source` names the text in errors.
+  static absl::StatusOr<ConfigReader> Parse(absl::string_view text, absl::string_view source);
+
   // The object under `key`; an empty one if the key has no value.
   ConfigReader Section(absl::string_view key) const;
+
+  // Every member, in the order written. Each must be an object.
+  std::vector<std::pair<std::string, ConfigReader>> Sections() const;
 
   // The same object, with `defaults`, a JSON object of plain values, behind it.
   ConfigReader WithDefaults(absl::string_view defaults) const;
 
   bool empty() const;
   bool Has(absl::string_view key) const { return Value(key) != nullptr; }
+  bool HasString(absl::string_view key) const;
 
   std::optional<bool> Bool(absl::string_view key) const;
   std::optional<int> Int(absl::string_view key, int min, int max) const;
@@ -54,6 +62,7 @@ class ConfigReader {
 
   ConfigReader(std::shared_ptr<File> file, const Json* object, std::string prefix);
 
+  ConfigReader AsSection(absl::string_view key, const Json* value) const;
   const Json* Value(absl::string_view key) const;  // Null if there is none.
   std::vector<const Json*> Values(absl::string_view key) const;
   int AsInt(absl::string_view key, const Json& value, int min, int max) const;

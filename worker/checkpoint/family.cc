@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <initializer_list>
 
+#include <absl/strings/str_cat.h>
+
 namespace lockstep {
 namespace {
 
@@ -148,6 +150,12 @@ Family Gemma3() {
 
 ConfigReader Family::TextConfig(const ConfigReader& config) const {
   return (text_section.empty() ? config : config.Section(text_section)).WithDefaults(defaults);
+}
+
+std::string Family::ModuleName(absl::string_view prefix, Role role, int layer) const {
+  const TensorSpec& spec = *std::ranges::find(tensors, role, &TensorSpec::role);
+  return spec.in_each_layer() ? absl::StrCat(prefix, layer_prefix, layer, ".", spec.name)
+                              : absl::StrCat(prefix, spec.name);
 }
 
 std::span<const Family> Families() {

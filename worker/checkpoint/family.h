@@ -2,6 +2,7 @@
 #pragma once
 
 #include <span>
+#include <string>
 #include <vector>
 
 #include <absl/strings/string_view.h>
@@ -52,6 +53,9 @@ struct Family {
 
   // The part of config.json that describes the decoder, with this family's defaults.
   ConfigReader TextConfig(const ConfigReader& config) const;
+
+  // A tensor's name without ".weight".
+  std::string ModuleName(absl::string_view prefix, Role role, int layer) const;
 };
 
 std::span<const Family> Families();

@@ -12,6 +12,7 @@
 #include "worker/base/status.h"
 #include "worker/checkpoint/config_reader.h"
 #include "worker/checkpoint/family.h"
+#include "worker/checkpoint/quantized/method.h"
 #include "worker/checkpoint/rope.h"
 
 namespace lockstep {
@@ -77,15 +78,6 @@ absl::StatusOr<const Family*> ReadFamily(const ConfigReader& config) {
 }
 
 void RejectUnsupported(const ConfigReader& config) {
-  if (const ConfigReader quantization = config.Section("quantization_config");
-      !quantization.empty()) {
-    const std::string method = quantization.String("quant_method").value_or("unnamed");
-    config.Reject("quantization_config",
-                  absl::StrCat("asks for ", Quoted(method),
-                               ", but quantized checkpoints are not supported yet; use the "
-                               "model's bf16, fp16 or fp32 weights"),
-                  kUnsupported);
-  }
   if (config.Bool("use_bidirectional_attention").value_or(false)) {
     config.Reject("use_bidirectional_attention", "marks an encoder, which cannot generate text",
                   kUnsupported);
@@ -256,6 +248,9 @@ absl::StatusOr<ModelConfig> ReadModelConfig(const std::filesystem::path& folder)
   ReadArithmetic(text, *family, model);
   model.tensors = ReadTensors(text, *family, tied);
   RETURN_IF_ERROR(top.status());
+
+  ASSIGN_OR_RETURN(const auto quantization, ReadQuantizationConfig(folder, top, model));
+  if (quantization) RETURN_IF_ERROR(PredictFormats(*quantization, model));
   return model;
 }
 

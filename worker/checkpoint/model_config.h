@@ -120,7 +120,7 @@ struct ModelConfig {
   int64_t CountParameters() const;
 };
 
-// Reads `folder`/config.json, and nothing else.
+// Reads `folder`/config.json and any older quantization config beside it, but no weights.
 absl::StatusOr<ModelConfig> ReadModelConfig(const std::filesystem::path& folder);
 
 }  // namespace lockstep

@@ -131,6 +131,8 @@ absl::Status Damaged(const std::filesystem::path& path, absl::string_view reason
 
 }  // namespace
 
+int StoredTensor::element_bytes() const { return (ElementBits(dtype).value() + 7) / 8; }
+
 absl::StatusOr<SafetensorsFile> SafetensorsFile::Open(const std::filesystem::path& path) {
   SafetensorsFile file;
   file.path_ = path;

@@ -23,6 +23,8 @@ struct StoredTensor {
   std::vector<int64_t> shape;
   int64_t file_offset = 0;
   int64_t num_bytes = 0;
+
+  int element_bytes() const;  // Rounded up.
 };
 
 // An open file whose header has been checked: the tensors cover its data exactly.

@@ -40,6 +40,20 @@ absl::Status NoWeights(const fs::path& folder) {
 
 }  // namespace
 
+absl::Status WeightFiles::Entry::ReadSlice(Range rows, Range columns, void* out) const {
+  const int64_t element_bytes = tensor->element_bytes();
+  const int64_t width = tensor->shape.size() < 2 ? 1 : tensor->shape.back();
+  // Whole rows adjoin in the file, and make a single read.
+  const int rows_per_read = columns.size() == width ? rows.size() : 1;
+  const size_t read_bytes = element_bytes * rows_per_read * columns.size();
+  auto* bytes = static_cast<std::byte*>(out);
+  for (int64_t row = rows.begin; row < rows.end; row += rows_per_read, bytes += read_bytes) {
+    const int64_t offset = (row * width + columns.begin) * element_bytes;
+    RETURN_IF_ERROR(file->Read(*tensor, offset, {bytes, read_bytes}));
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<WeightFiles> WeightFiles::Open(const fs::path& folder) {
   WeightFiles files;
   if (const fs::path single = folder / "model.safetensors"; Exists(single)) {

@@ -2,12 +2,15 @@
 
 #include <filesystem>
 #include <map>
+#include <span>
 #include <string>
+#include <vector>
 
 #include <absl/container/flat_hash_map.h>
 #include <absl/status/statusor.h>
 #include <absl/strings/string_view.h>
 
+#include "kernels/types.h"
 #include "worker/checkpoint/safetensors.h"
 
 namespace lockstep {
@@ -20,6 +23,23 @@ class WeightFiles {
   struct Entry {
     const SafetensorsFile* file;
     const StoredTensor* tensor;
+
+    // Copies a slice to `out`, dense and row-major. A tensor of one dimension counts as a column.
+    absl::Status ReadSlice(Range rows, Range columns, void* out) const;
+
+    // Elements by their place in the file, with the tensor's bytes taken as T.
+    template <typename T>
+    absl::StatusOr<std::vector<T>> ReadRun(int64_t first, int64_t count) const {
+      std::vector<T> values(count);
+      RETURN_IF_ERROR(
+          file->Read(*tensor, first * sizeof(T), std::as_writable_bytes(std::span(values))));
+      return values;
+    }
+
+    template <typename T>
+    absl::StatusOr<std::vector<T>> ReadAll() const {
+      return ReadRun<T>(0, tensor->num_bytes / sizeof(T));
+    }
   };
 
   static absl::StatusOr<WeightFiles> Open(const std::filesystem::path& folder);
