@@ -38,6 +38,28 @@ LOCKSTEP_DEVICE uint32_t PackBFloat16(float low, float high) {
   return pair;
 }
 
+// a * b + c on pairs of bf16, rounded once to nearest even. Subnormals are kept.
+LOCKSTEP_DEVICE uint32_t FmaBFloat16(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t pair;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  return pair;
+}
+
+// (bits & mask) | set, in one instruction; the compiler makes two of it if both are constants.
+LOCKSTEP_DEVICE uint32_t MaskAndSet(uint32_t bits, uint32_t mask, uint32_t set) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "r"(mask), "r"(set));
+  return result;
+}
+
+// Byte i of the result is the byte of high:low that nibble i of `choice` names. Each of those four
+// nibbles must be below 8; __byte_perm spends an instruction to see to that.
+LOCKSTEP_DEVICE uint32_t PickBytes(uint32_t low, uint32_t high, uint32_t choice) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(choice));
+  return result;
+}
+
 // 16 bytes that no kernel writes and that are read once: past L1, fetching 256 bytes into L2.
 LOCKSTEP_DEVICE uint4 LoadStreaming(const void* source) {
   uint4 value;

@@ -22,7 +22,7 @@ using Stream = CUstream_st*;
 // A fast kernel has a plain twin that gives the same result, up to rounding, in the obvious way.
 enum class Variant : uint8_t { kFast, kPlain };
 
-// Row-major. The stride is a multiple of kPadding elements, and `data` is aligned to 128 bytes.
+// Row-major. The stride is a multiple of kPadding elements, and `data` is aligned to 64 bytes.
 struct Matrix {
   void* data = nullptr;
   int stride = 0;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/cuda/kernels.h"
+#include "kernels/quantization.h"
 
 namespace lockstep::cuda {
 
@@ -21,6 +22,7 @@ struct MatMulParams {
   const void* gate = nullptr;
   const float* gate_bias = nullptr;
   Activation activation = Activation::kSilu;
+  Quantization quantization = {};  // Of both matrices. If they have one, see quantized.h.
 
   Matrix out;
   DType out_dtype;  // `dtype`, or fp32.

@@ -22,9 +22,9 @@ add_subdirectory(emulator)
 # The product's own kernels.
 get_target_property(kernel_sources lockstep_cuda_kernels SOURCES)
 list(TRANSFORM kernel_sources PREPEND ${PROJECT_SOURCE_DIR}/kernels/cuda/)
-lockstep_library(emulated_kernels SOURCES ${kernel_sources})
+lockstep_library(emulated_kernels SOURCES ${kernel_sources} PUBLIC lockstep::cuda_layout)
 lockstep_emulate(lockstep_emulated_kernels)
-lockstep_library(sanitized_kernels SOURCES ${kernel_sources})
+lockstep_library(sanitized_kernels SOURCES ${kernel_sources} PUBLIC lockstep::cuda_layout)
 lockstep_emulate(lockstep_sanitized_kernels SANITIZED)
 # Or clang-tidy would check each kernel twice.
 set_target_properties(lockstep_sanitized_kernels PROPERTIES EXPORT_COMPILE_COMMANDS OFF)

@@ -45,6 +45,19 @@ CudaWorkspace::CudaWorkspace(const JobPlan& job, int rank)
   }
   partial = take(num_rows * widths[kResidual], element);
   gates = take(num_rows * widths[kFfn], element);
+
+  const WeightSizes& weights = job.ranks[rank].weights;
+  int shared_width = 0;
+  for (const RankPlan& other : job.ranks) {
+    shared_width = std::max(shared_width, other.weights.widest_shared);
+  }
+  shared_inputs = take(num_ranks * num_rows * shared_width, element);
+  reordered = take(num_rows * weights.widest_reordered, element);
+  dequantized_weights =
+      std::clamp(kMaxDequantizedBytes / ElementBytes(job.weight_dtype),
+                 int64_t{kPadding} * weights.widest_quantized, weights.largest_quantized);
+  dequantized = take(dequantized_weights, element);
+
   head_input = take(int64_t{logits_tile_rows} * widths[kNormed], element);
   logits = take(num_ranks * logits_tile_rows * job.LogitsWidth(), sizeof(float));
 

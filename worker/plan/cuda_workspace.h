@@ -10,13 +10,15 @@ namespace lockstep {
 // Where everything that a GPU rank needs for a step, besides weights and KV, lies within one
 // allocation. The addresses never change, so graphs can hold them.
 struct CudaWorkspace {
-  static constexpr int64_t kAlignment = 256;       // What cuBLASLt assumes.
+  static constexpr int64_t kAlignment = 256;       // What cuBLASLt wants of its scratch.
   static constexpr int64_t kBlasBytes = 32 << 20;  // What cuBLASLt wants on Hopper.
+  static constexpr int64_t kMaxDequantizedBytes = 64 << 20;
 
   CudaWorkspace(const JobPlan& job, int rank);
 
   PerBuffer<int> widths;
   int logits_tile_rows;  // Logits are computed for this many rows at a time.
+  int64_t dequantized_weights;
 
   // Offsets in bytes. First what a step sends and gets back, which pinned memory mirrors.
   int64_t rows;
@@ -37,6 +39,9 @@ struct CudaWorkspace {
   PerBuffer<int64_t> buffers;  // The residual is fp32; the others have the weights' type.
   int64_t partial;             // This rank's share of a sum over ranks.
   int64_t gates;
+  int64_t shared_inputs;  // All ranks', for a matrix whose order of columns spans them.
+  int64_t reordered;      // An input, in the order of its matrix's columns.
+  int64_t dequantized;    // Some rows of a quantized matrix, for cuBLASLt.
   int64_t head_input;
   int64_t logits;  // All ranks'.
 

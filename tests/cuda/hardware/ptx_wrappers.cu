@@ -39,6 +39,27 @@ __global__ void PackKernel(const Params p) {
   p.out[LaneIndex()] = {pack(a.x, b.x), pack(b.y, a.y), pack(a.z, b.z), pack(b.w, a.w)};
 }
 
+// Two sums of small integers, and two products that turn a subnormal or small number into a normal.
+__global__ void FmaKernel(const Params p) {
+  const uint4 a = *InputOf(p, 0);
+  const uint4 b = *InputOf(p, 1);
+  const uint32_t small = LaneIndex() * 0x00100010 + 0x80000000;
+  p.out[LaneIndex()] = {FmaBFloat16(a.x, a.y, a.z), FmaBFloat16(b.x, 0x3f803f80, b.z),
+                        FmaBFloat16(small, 0x7b807b80, 0),
+                        FmaBFloat16(small + 0x06000600, 0x7b807b80, 0)};
+}
+
+__global__ void MaskKernel(const Params p) {
+  const uint4 a = *InputOf(p, 0);
+  p.out[LaneIndex()] = {MaskAndSet(a.x, a.y, a.z), MaskAndSet(a.w, 0x000f000f, 0x43004300), 0, 0};
+}
+
+// The upper half of a choice is ignored.
+__global__ void PickKernel(const Params p) {
+  const uint4 a = *InputOf(p, 0);
+  p.out[LaneIndex()] = {PickBytes(a.x, a.y, a.z & 0xffff7777), PickBytes(a.z, a.w, 0x5140), 0, 0};
+}
+
 __global__ void StreamingKernel(const Params p) {
   p.out[LaneIndex()] = LoadStreaming(InputOf(p, LaneIndex() % kInputsPerLane));
 }
@@ -148,6 +169,9 @@ void Print(const char* name, void (*kernel)(Params), const Words& inputs) {
 
 void PrintAll() {
   Print("PackBFloat16", PackKernel, HardFloats());
+  Print("FmaBFloat16", FmaKernel, SmallIntegers());
+  Print("MaskAndSet", MaskKernel, RandomWords());
+  Print("PickBytes", PickKernel, RandomWords());
   Print("LoadStreaming", StreamingKernel, RandomWords());
   Print("Mma", MmaKernel, SmallIntegers());
   Print("LoadMatrices", MatricesKernel<false>, RandomWords());

@@ -3,8 +3,8 @@ add_library(cuda_kernel_tests OBJECT
   attention_test.cc
   matmul_test.cc
   probes_test.cc
+  quantized_test.cc
   rows_test.cc
-
   sampler_test.cc
 )
 target_compile_options(cuda_kernel_tests PRIVATE -O0)

@@ -18,5 +18,19 @@ TEST(Probes, MatMulVariantsAgree) {
   EXPECT_THAT(ProbeMatMul(Variant::kFast), Pointwise(FloatNear(1e-4), plain));
 }
 
+// FP4's table is rounded the most, and still by far less than start-up allows.
+TEST(Probes, QuantizedMatMulVariantsAgree) {
+  for (const Quantization& format : {Quantization{Codes::kInt4, true, DType::kFloat16},
+                                     {Codes::kInt8, false, DType::kFloat16},
+                                     {Codes::kFp8, false, DType::kBFloat16},
+                                     {Codes::kNf4},
+                                     {Codes::kFp4}}) {
+    const std::vector<float> plain = ProbeQuantizedMatMul(Variant::kPlain, {&format, 1});
+    EXPECT_THAT(plain, Contains(Gt(0.5)));
+    EXPECT_THAT(ProbeQuantizedMatMul(Variant::kFast, {&format, 1}),
+                Pointwise(FloatNear(0x1p-7), plain));
+  }
+}
+
 }  // namespace
 }  // namespace lockstep::cuda

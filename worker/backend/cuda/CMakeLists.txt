@@ -5,7 +5,7 @@ lockstep_library(cuda_probes
     probe_matmul.cc
 
     probe_sampler.cc
-  PUBLIC lockstep::base lockstep::cuda_headers)
+  PUBLIC lockstep::base lockstep::cuda_headers lockstep::cuda_layout)
 
 add_library(lockstep_cuda_backend OBJECT
   blas.cc cuda_backend.cc kernel_choice.cc kv_memory.cc module.cc nccl_comm.cc operations.cc

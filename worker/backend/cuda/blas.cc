@@ -44,6 +44,13 @@ absl::StatusOr<Blas> Blas::Create(std::span<std::byte> scratch) {
   RETURN_IF_ERROR(Check(cublasLtMatmulPreferenceSetAttribute(
       blas.preference_.get(), CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, &reductions,
       sizeof(reductions))));
+  const uint32_t alignment = kOperandAlignment;
+  for (const auto operand :
+       {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+        CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
+    RETURN_IF_ERROR(Check(cublasLtMatmulPreferenceSetAttribute(blas.preference_.get(), operand,
+                                                               &alignment, sizeof(alignment))));
+  }
   return blas;
 }
 

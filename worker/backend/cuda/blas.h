@@ -15,7 +15,10 @@ namespace lockstep::cuda {
 // cuBLASLt, for batches too large for our own matmul.
 class Blas {
  public:
-  // `scratch` is device memory, aligned to 256 bytes as all operands must be.
+  // An output may start at any multiple of kPadding columns. The tensor-core kernels need 16 bytes.
+  static constexpr int kOperandAlignment = kPadding * ElementBytes(DType::kBFloat16);
+
+  // `scratch` is device memory, aligned to 256 bytes.
   static absl::StatusOr<Blas> Create(std::span<std::byte> scratch);
 
   // out = input * weight^T, with no bias or gate.

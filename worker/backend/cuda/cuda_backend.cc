@@ -77,12 +77,19 @@ class CudaBackend final : public Backend, private RankMemory {
   RankMemory& memory() override { return *this; }
 
   PackedMatrix AllocateMatrix(int num_rows, int num_columns,
-                              const Quantization& /*quantization*/) override {
-    return own_->weights->AllocateMatrix(num_rows, num_columns);
+                              const Quantization& quantization) override {
+    return own_->weights->AllocateMatrix(num_rows, num_columns, quantization);
   }
   absl::Status LoadRows(const MatrixSource& source, const PackedMatrix& matrix,
                         int first_row) override {
     return own_->weights->LoadRows(source, matrix, first_row);
+  }
+  absl::Status LoadQuantizedRows(const QuantizedSource& source, const PackedMatrix& matrix,
+                                 int first_row) override {
+    return own_->weights->LoadQuantizedRows(source, matrix, first_row);
+  }
+  const int32_t* LoadIndices(std::span<const int32_t> indices) override {
+    return own_->weights->LoadIndices(indices);
   }
   const float* LoadVector(std::span<const float> values) override {
     return own_->weights->LoadVector(values);

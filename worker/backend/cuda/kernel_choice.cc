@@ -35,6 +35,19 @@ Variant Compare(absl::string_view kernel, float tolerance,
   return Variant::kPlain;
 }
 
+// Every form of codes, scales and zero points that the model has. Groups are the probe's to choose.
+std::vector<Quantization> FormatsOf(const ModelConfig& config) {
+  std::vector<Quantization> formats;
+  for (const auto& layer : config.formats) {
+    for (const TensorFormat& tensor : layer) {
+      Quantization format = tensor.quantization;
+      format.group_size = 0;
+      if (format && std::ranges::count(formats, format) == 0) formats.push_back(format);
+    }
+  }
+  return formats;
+}
+
 }  // namespace
 
 absl::StatusOr<KernelChoice> ChooseKernels(const JobPlan& job) try {
@@ -48,6 +61,10 @@ absl::StatusOr<KernelChoice> ChooseKernels(const JobPlan& job) try {
   choice.sampler = Compare("SAMPLING", kFloat32Tolerance, ProbeSampler);
   if (job.weight_dtype != DType::kBFloat16) return choice;
   choice.matmul = Compare("MATMUL", kFloat32Tolerance, ProbeMatMul);
+  const std::vector<Quantization> formats = FormatsOf(job.config);
+  choice.quantized_matmul = Compare("QUANTIZED MATMUL", kBFloat16Tolerance, [&](Variant variant) {
+    return ProbeQuantizedMatMul(variant, formats);
+  });
   if (const int head_dim = job.config.head_dim; HasFastAttention(job.weight_dtype, head_dim)) {
     choice.prefill = Compare("PREFILL", kBFloat16Tolerance,
                              [&](Variant variant) { return ProbePrefill(variant, head_dim); });

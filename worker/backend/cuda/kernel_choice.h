@@ -10,6 +10,7 @@ namespace lockstep::cuda {
 
 struct KernelChoice {
   Variant matmul = Variant::kPlain;
+  Variant quantized_matmul = Variant::kPlain;
   Variant prefill = Variant::kPlain;
   Variant decode = Variant::kPlain;
   Variant sampler = Variant::kPlain;

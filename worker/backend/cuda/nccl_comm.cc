@@ -30,6 +30,8 @@ absl::Status TimedOut(absl::string_view what, absl::Duration timeout) {
                                                   " (--distributed-timeout-seconds)", kNcclAdvice));
 }
 
+ncclDataType_t ToNccl(DType dtype) { return dtype == DType::kFloat32 ? ncclFloat32 : ncclBfloat16; }
+
 }  // namespace
 
 absl::Status NcclComm::Connect(World& world, std::byte* scratch) {
@@ -79,18 +81,18 @@ absl::Status NcclComm::CheckValues(std::byte* scratch) {
   constexpr int kPart = 256;
   return check(
       kPart * num_ranks_, [](int i) { return i / kPart; }, +[](float value) { return value; },
-      [&] { return AllGather(At<float>(scratch, 0), kPart); });
+      [&] { return AllGather(scratch, kPart, DType::kFloat32); });
 }
 
 absl::Status NcclComm::AllReduce(void* data, int64_t count, DType dtype) {
   if (!comm_) return absl::OkStatus();
-  const ncclDataType_t type = dtype == DType::kFloat32 ? ncclFloat32 : ncclBfloat16;
-  return Finish(ncclAllReduce(data, data, count, type, ncclSum, comm_.get(), stream_));
+  return Finish(ncclAllReduce(data, data, count, ToNccl(dtype), ncclSum, comm_.get(), stream_));
 }
 
-absl::Status NcclComm::AllGather(float* all, int64_t count) {
+absl::Status NcclComm::AllGather(void* all, int64_t count, DType dtype) {
   if (!comm_) return absl::OkStatus();
-  return Finish(ncclAllGather(all + rank_ * count, all, count, ncclFloat32, comm_.get(), stream_));
+  const std::byte* own = static_cast<std::byte*>(all) + rank_ * count * ElementBytes(dtype);
+  return Finish(ncclAllGather(own, all, count, ToNccl(dtype), comm_.get(), stream_));
 }
 
 absl::Status NcclComm::BroadcastFromRankZero(void* data, int64_t bytes) {

@@ -31,7 +31,7 @@ class NcclComm {
 
   absl::Status AllReduce(void* data, int64_t count, DType dtype);
   // `all` has a part of `count` for each rank, and this rank's is filled in.
-  absl::Status AllGather(float* all, int64_t count);
+  absl::Status AllGather(void* all, int64_t count, DType dtype);
   absl::Status BroadcastFromRankZero(void* data, int64_t bytes);
 
   // Polls `query` (of an event or a stream) until it succeeds or fails, NCCL fails, or time is up.

@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "kernels/cuda/attention.h"
+#include "kernels/cuda/quantized.h"
 #include "kernels/cuda/rows.h"
 #include "kernels/cuda/sampler.h"
 #include "kernels/cuda/step.h"
@@ -25,7 +26,11 @@ int PaddedRows(int num_rows, int max_rows) {
 // All but the number of tokens that the choice of kernels depends on.
 auto FormOf(const MatMulParams& p) {
   return std::tuple(p.num_outputs, p.depth, p.input.stride, p.out.stride, p.out_dtype,
-                    p.gate != nullptr, p.bias != nullptr);
+                    p.gate != nullptr, p.bias != nullptr, p.quantization);
+}
+
+Matrix ColumnsFrom(Matrix matrix, DType dtype, int64_t first) {
+  return {static_cast<std::byte*>(matrix.data) + first * ElementBytes(dtype), matrix.stride};
 }
 
 }  // namespace
@@ -51,28 +56,39 @@ void CudaOperations::BeginStep(const StepShape& shape) {
 }
 
 void CudaOperations::Embed(const PackedMatrix& table, float scale, Norm next) {
-  cuda::Embed({.dtype = dtype_,
-               .rows = rows_,
-               .num_rows = shape_.num_rows,
-               .history = history_,
-               .table = {table.data, table.columns},
-               .vocab = shard_.vocab,
-               .scale = scale,
-               .out = partial_},
-              c_.stream);
+  const EmbedParams params = {.dtype = dtype_,
+                              .rows = rows_,
+                              .num_rows = shape_.num_rows,
+                              .history = history_,
+                              .table = {table.data, table.columns},
+                              .vocab = shard_.vocab,
+                              .scale = scale,
+                              .out = partial_};
+  if (table.quantization) {
+    EmbedQuantized({params, QuantizedMatrix::Of(table), c_.job.config.hidden_size}, c_.stream);
+  } else {
+    cuda::Embed(params, c_.stream);
+  }
   ReduceAddNorm({.next = next}, /*starts_residual=*/true);
 }
 
 void CudaOperations::MatMul(Buffer in, const Linear& linear, Buffer out) {
-  Multiply(Product(MatrixOf(in), linear, MatrixOf(out)));
+  Multiply(Product(InputOf(in, linear), linear,
+                   ColumnsFrom(MatrixOf(out), dtype_, linear.first_output)));
 }
 
 void CudaOperations::GatedMatMul(Buffer in, const Linear& gate, const Linear& up, Buffer out) {
-  MatMulParams product = Product(MatrixOf(in), up, MatrixOf(out));
-  product.gate = gate.weight.data;
-  product.gate_bias = gate.bias;
-  product.activation = c_.job.config.activation;
-  Multiply(product);
+  MatMulParams gated = Product(InputOf(in, up), up, MatrixOf(out));
+  gated.gate = gate.weight.data;
+  gated.gate_bias = gate.bias;
+  gated.activation = c_.job.config.activation;
+  const bool same_order = gate.order.sources == up.order.sources;
+  if (same_order && gate.weight.quantization == up.weight.quantization) return Multiply(gated);
+
+  const Matrix gates = {At<void>(layout_.gates), gated.out.stride};
+  Multiply(Product(gated.input, {up.weight}, gated.out));
+  Multiply(Product(same_order ? gated.input : InputOf(in, gate), {gate.weight}, gates));
+  FinishMatMul(gated, gates, c_.stream);
 }
 
 void CudaOperations::Attend(Buffer qkv, const AttentionLayer& layer, Buffer out) {
@@ -114,7 +130,7 @@ void CudaOperations::Attend(Buffer qkv, const AttentionLayer& layer, Buffer out)
 }
 
 void CudaOperations::MatMulReduce(Buffer in, const Linear& linear, const BlockEnd& end) {
-  Multiply(Product(MatrixOf(in), linear, partial_));
+  Multiply(Product(InputOf(in, linear), linear, partial_));
   ReduceAddNorm(end, /*starts_residual=*/false);
 }
 
@@ -131,7 +147,7 @@ void CudaOperations::ReadOut(Buffer in, const Linear& head) {
       hidden.data = At<void>(layout_.head_input);
       GatherRows({dtype_, readouts + first, tile.size(), MatrixOf(in), hidden}, c_.stream);
     }
-    ReadOutTile(hidden, head.weight, tile);
+    ReadOutTile(Reorder(hidden, tile.size(), head), head, tile);
   }
   // Every rank has sampled, but unlike GPUs could round differently, so rank 0's choice counts.
   if (status_.ok()) {
@@ -140,15 +156,15 @@ void CudaOperations::ReadOut(Buffer in, const Linear& head) {
   StoreSamples({readouts, results, num_readouts, rows_, history_}, c_.stream);
 }
 
-void CudaOperations::ReadOutTile(Matrix hidden, const PackedMatrix& head, Range readouts) {
+void CudaOperations::ReadOutTile(Matrix hidden, const Linear& head, Range readouts) {
   const int width = c_.job.LogitsWidth();
   const int64_t count = int64_t{readouts.size()} * width;
   auto* logits = At<float>(layout_.logits);
-  MatMulParams product = Product(hidden, {head}, {logits + c_.rank * count, width});
+  MatMulParams product = Product(hidden, {head.weight}, {logits + c_.rank * count, width});
   product.num_tokens = readouts.size();
   product.out_dtype = DType::kFloat32;
   Multiply(product);
-  if (status_.ok()) status_ = c_.comm.AllGather(logits, count);
+  if (status_.ok()) status_ = c_.comm.AllGather(logits, count, DType::kFloat32);
 
   ReadLogits(c_.kernels.sampler,
              {.readouts = At<Readout>(layout_.readouts) + readouts.begin,
@@ -183,6 +199,38 @@ KvCache CudaOperations::CacheOf(int layer) const {
           .num_entries = group.num_entries};
 }
 
+// What `linear` multiplies. It lasts until the next call.
+Matrix CudaOperations::InputOf(Buffer in, const Linear& linear) {
+  return Reorder(linear.order.spans_ranks ? ShareWithRanks(in) : MatrixOf(in), shape_.num_rows,
+                 linear);
+}
+
+Matrix CudaOperations::Reorder(Matrix in, int num_rows, const Linear& linear) {
+  if (linear.order.sources == nullptr) return in;
+  const Matrix out = {At<void>(layout_.reordered), linear.weight.columns};
+  GatherColumns(
+      {dtype_, num_rows, out.stride, linear.order.sources, InputOrder::kRankStride, in, out},
+      c_.stream);
+  return out;
+}
+
+// The step's rows of rank 0's buffer, then those of rank 1's, and so on, all at the widest's
+// stride.
+Matrix CudaOperations::ShareWithRanks(Buffer in) {
+  Matrix all = {At<void>(layout_.shared_inputs)};
+  for (const RankPlan& rank : c_.job.ranks) {
+    all.stride = std::max(all.stride, BufferWidths(c_.job.config, rank.shard)[in]);
+  }
+  const int64_t count = int64_t{shape_.num_rows} * all.stride;
+  const Matrix own = {At<void>(layout_.shared_inputs + c_.rank * count * ElementBytes(dtype_)),
+                      all.stride};
+  GatherColumns({dtype_, shape_.num_rows, layout_.widths[in], nullptr, InputOrder::kRankStride,
+                 MatrixOf(in), own},
+                c_.stream);
+  if (status_.ok()) status_ = c_.comm.AllGather(all.data, count, dtype_);
+  return all;
+}
+
 MatMulParams CudaOperations::Product(Matrix in, const Linear& linear, Matrix out) const {
   return {.dtype = dtype_,
           .input = in,
@@ -191,22 +239,44 @@ MatMulParams CudaOperations::Product(Matrix in, const Linear& linear, Matrix out
           .depth = linear.weight.columns,
           .weight = linear.weight.data,
           .bias = linear.bias,
+          .quantization = linear.weight.quantization,
           .out = out,
           .out_dtype = dtype_};
 }
 
 void CudaOperations::Multiply(MatMulParams product) {
   Remember(product);
+  if (product.quantization && product.num_tokens <= kMaxQuantizedTokens) {
+    return QuantizedMatMul(c_.kernels.quantized_matmul, product, c_.num_multiprocessors, c_.stream);
+  }
   if (product.num_tokens <= kMaxSkinnyTokens) {
     return SkinnyMatMul(c_.kernels.matmul, product, c_.stream);
   }
   product.num_tokens = PaddedRows(product.num_tokens, MaxRows(product));
-  status_.Update(c_.blas.Multiply(product, c_.stream));
+  MultiplyWithBlas(product);
   MatMulParams gate = product;
   gate.weight = product.gate;
   gate.out.data = At<void>(layout_.gates);
-  if (product.gate) status_.Update(c_.blas.Multiply(gate, c_.stream));
+  if (product.gate) MultiplyWithBlas(gate);
   if (product.gate || product.bias) FinishMatMul(product, gate.out, c_.stream);
+}
+
+// Quantized weights pass through the scratch, in parts that are as few and as equal as can be.
+void CudaOperations::MultiplyWithBlas(const MatMulParams& product) {
+  if (!product.quantization) return status_.Update(c_.blas.Multiply(product, c_.stream));
+  const int num_strips = product.num_outputs / kStripRows;
+  const auto room = static_cast<int>(layout_.dequantized_weights / product.depth / kStripRows);
+  const int part_rows = CeilDiv(num_strips, CeilDiv(num_strips, room)) * kStripRows;
+  const Matrix scratch = {At<void>(layout_.dequantized), product.depth};
+  for (int first = 0; first < product.num_outputs; first += part_rows) {
+    const Range rows = {first, std::min(first + part_rows, product.num_outputs)};
+    Dequantize({dtype_, ViewOf(product.weight, product), rows, scratch}, c_.stream);
+    MatMulParams part = product;
+    part.weight = scratch.data;
+    part.num_outputs = rows.size();
+    part.out = ColumnsFrom(product.out, product.out_dtype, first);
+    status_.Update(c_.blas.Multiply(part, c_.stream));
+  }
 }
 
 // The logits are the last buffer that a product writes, and the only one with fewer rows.

@@ -63,12 +63,17 @@ class CudaOperations final : public Operations {
   Matrix MatrixOf(Buffer buffer) const;
   KvCache CacheOf(int layer) const;
 
+  Matrix InputOf(Buffer in, const Linear& linear);
+  Matrix Reorder(Matrix in, int num_rows, const Linear& linear);
+  Matrix ShareWithRanks(Buffer in);
+
   MatMulParams Product(Matrix in, const Linear& linear, Matrix out) const;
   void Multiply(MatMulParams product);
+  void MultiplyWithBlas(const MatMulParams& product);
   int MaxRows(const MatMulParams& product) const;
   void Remember(const MatMulParams& product);
   void ReduceAddNorm(const BlockEnd& end, bool starts_residual);
-  void ReadOutTile(Matrix hidden, const PackedMatrix& head, Range readouts);
+  void ReadOutTile(Matrix hidden, const Linear& head, Range readouts);
 
   const OperationContext c_;
   const CudaWorkspace& layout_;

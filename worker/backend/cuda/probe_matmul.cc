@@ -1,4 +1,7 @@
+#include <cmath>
+
 #include "kernels/cuda/matmul.h"
+#include "kernels/cuda/quantized.h"
 #include "kernels/random.h"
 #include "worker/backend/cuda/device_array.h"
 #include "worker/backend/cuda/probes.h"
@@ -38,6 +41,62 @@ std::vector<float> ProbeMatMul(Variant variant) {
                     .out = {out.data(), kOutputs},
                     .out_dtype = DType::kFloat32},
                    nullptr);
+      for (const float value : out.Read()) outputs.push_back(value);
+    }
+  }
+  return outputs;
+}
+
+std::vector<std::byte> RandomQuantizedMatrix(uint64_t key, const Quantization& format, int num_rows,
+                                             int num_columns, float limit) {
+  const int num_codes = 1 << format.bits();
+  const float largest = format.is_integer()           ? static_cast<float>(num_codes)
+                        : format.codes == Codes::kFp8 ? 512
+                                                      : 1;
+  uint64_t num_draws = 0;
+  const auto draw = [&](int count) { return static_cast<int>(SplitMix(key, num_draws++) % count); };
+  QuantizedRows strip;
+  strip.Resize(kStripRows, num_columns, format.NumGroups(num_columns));
+  std::vector<std::byte> bytes(MatrixBytes(DType::kBFloat16, format, num_rows, num_columns));
+  const QuantizedMatrix matrix =
+      QuantizedMatrix::Of({bytes.data(), DType::kBFloat16, num_rows, num_columns, format});
+  for (int first = 0; first < num_rows; first += kStripRows) {
+    for (int row = 0; row < kStripRows; ++row) {
+      for (uint8_t& code : strip.codes(row)) code = draw(num_codes);
+      for (uint8_t& zero : strip.zeros(row)) zero = draw(num_codes);
+      // Five bits and a power of two, which every type of scale holds.
+      for (float& scale : strip.scales(row)) {
+        scale = std::ldexp(static_cast<float>(1 + draw(31)), std::ilogb(limit / largest) - 5);
+      }
+    }
+    PackQuantizedRows(strip, matrix, first);
+  }
+  return bytes;
+}
+
+std::vector<float> ProbeQuantizedMatMul(Variant variant, std::span<const Quantization> formats) {
+  constexpr int kOutputs = 32;
+  constexpr int kDepth = 608;  // With the fewest warps, one of them gets part of a second turn.
+  std::vector<float> outputs;
+  for (Quantization format : formats) {
+    format.group_size = 96;
+    const DeviceArray input(RandomBFloat16(1, kMaxQuantizedTokens * kDepth, 1));
+    const DeviceArray weight(RandomQuantizedMatrix(2, format, kOutputs, kDepth, 0.125F));
+    const DeviceArray gate(RandomQuantizedMatrix(3, format, kOutputs, kDepth, 0.125F));
+    for (const auto& [num_tokens, gated] : {std::pair(3, true), {11, true}, {33, false}}) {
+      const DeviceArray out(std::vector<float>(size_t{kOutputs} * num_tokens));
+      QuantizedMatMul(variant,
+                      {.dtype = DType::kBFloat16,
+                       .input = {input.data(), kDepth},
+                       .num_tokens = num_tokens,
+                       .num_outputs = kOutputs,
+                       .depth = kDepth,
+                       .weight = weight.data(),
+                       .gate = gated ? gate.data() : nullptr,
+                       .quantization = format,
+                       .out = {out.data(), kOutputs},
+                       .out_dtype = DType::kFloat32},
+                      /*num_multiprocessors=*/0, nullptr);
       for (const float value : out.Read()) outputs.push_back(value);
     }
   }

@@ -2,16 +2,24 @@
 // and returns the outputs. Start-up compares the fast variant's with the plain one's.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "kernels/cuda/kernels.h"
+#include "kernels/quantization.h"
 
 namespace lockstep::cuda {
 
 // Outputs are of the order of 1, and rounded to bf16 at worst.
 std::vector<float> ProbeMatMul(Variant variant);
+std::vector<float> ProbeQuantizedMatMul(Variant variant, std::span<const Quantization> formats);
 std::vector<float> ProbePrefill(Variant variant, int head_dim);
 std::vector<float> ProbeDecode(Variant variant, int head_dim);
+
+// A matrix as the GPU holds it, whose codes and zero points are random, and whose weights are below
+// `limit`. Both sizes are padded.
+std::vector<std::byte> RandomQuantizedMatrix(uint64_t key, const Quantization& format, int num_rows,
+                                             int num_columns, float limit);
 
 // Logprobs, and token ids as floats.
 std::vector<float> ProbeSampler(Variant variant);

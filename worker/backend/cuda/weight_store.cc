@@ -45,11 +45,21 @@ absl::StatusOr<WeightStore> WeightStore::Create(const JobPlan& job, int rank, cu
   return store;
 }
 
-PackedMatrix WeightStore::AllocateMatrix(int num_rows, int num_columns) {
+PackedMatrix WeightStore::AllocateMatrix(int num_rows, int num_columns,
+                                         const Quantization& quantization) {
   std::byte* data = memory_.get() + free_begin_;
-  free_begin_ += PackedBytes(dtype_, num_rows, num_columns);
+  free_begin_ += MatrixBytes(dtype_, quantization, num_rows, num_columns);
   CHECK_LE(free_begin_, free_end_) << "a matrix is missing from the plan";
-  return {data, dtype_, Padded(num_rows), Padded(num_columns)};
+  return {data, dtype_, Padded(num_rows), Padded(num_columns), quantization};
+}
+
+absl::Status WeightStore::WithStaging(absl::FunctionRef<absl::Status(std::byte*)> stage) {
+  const auto& [pinned, copied] = staging_[0];
+  RETURN_IF_ERROR(ToStatus(cudaEventSynchronize(copied.get()), "copy weights"));
+  RETURN_IF_ERROR(stage(pinned.get()));
+  RETURN_IF_ERROR(ToStatus(cudaEventRecord(copied.get(), stream_), "copy weights"));
+  std::swap(staging_[0], staging_[1]);
+  return absl::OkStatus();
 }
 
 absl::Status WeightStore::LoadRows(const MatrixSource& source, const PackedMatrix& matrix,
@@ -59,15 +69,13 @@ absl::Status WeightStore::LoadRows(const MatrixSource& source, const PackedMatri
   const int batch_rows = static_cast<int>(staging_bytes_ / row_bytes);
   for (int first = 0; first < source.num_rows; first += batch_rows) {
     const Range rows = {first, std::min(first + batch_rows, source.num_rows)};
-    const auto& [pinned, copied] = staging_[0];
-    RETURN_IF_ERROR(ToStatus(cudaEventSynchronize(copied.get()), "copy weights"));
-    RETURN_IF_ERROR(ReadRows(source, rows, pinned.get()));
-    RETURN_IF_ERROR(ToStatus(
-        cudaMemcpy2DAsync(matrix.data + (first_row + first) * pitch, pitch, pinned.get(), row_bytes,
-                          row_bytes, rows.size(), cudaMemcpyHostToDevice, stream_),
-        "copy weights"));
-    RETURN_IF_ERROR(ToStatus(cudaEventRecord(copied.get(), stream_), "copy weights"));
-    std::swap(staging_[0], staging_[1]);
+    RETURN_IF_ERROR(WithStaging([&](std::byte* pinned) {
+      RETURN_IF_ERROR(ReadRows(source, rows, pinned));
+      return ToStatus(
+          cudaMemcpy2DAsync(matrix.data + (first_row + first) * pitch, pitch, pinned, row_bytes,
+                            row_bytes, rows.size(), cudaMemcpyHostToDevice, stream_),
+          "copy weights");
+    }));
   }
   return absl::OkStatus();
 }
@@ -94,13 +102,69 @@ absl::Status WeightStore::ReadRows(const MatrixSource& source, Range rows, std::
   return absl::OkStatus();
 }
 
+// A batch of strips is packed as a small matrix, whose three parts then go to their places.
+absl::Status WeightStore::LoadQuantizedRows(const QuantizedSource& source,
+                                            const PackedMatrix& matrix, int first_row) {
+  CHECK_EQ(first_row % kStripRows, 0);
+  const QuantizedSizes strip(matrix.quantization, kStripRows, matrix.columns);
+  const int64_t strip_bytes = strip.codes_bytes + strip.scales_bytes + strip.zeros_bytes;
+  const int batch_rows = static_cast<int>(staging_bytes_ / strip_bytes) * kStripRows;
+  const QuantizedMatrix target = QuantizedMatrix::Of(matrix);
+  for (int first = 0; first < source.num_rows; first += batch_rows) {
+    const Range rows = {first, std::min(first + batch_rows, source.num_rows)};
+    const int first_strip = (first_row + first) / kStripRows;
+    const int num_strips = CeilDiv(rows.size(), kStripRows);
+    const auto copy = [&](std::byte* to, const std::byte* from, int64_t bytes_per_strip) {
+      if (bytes_per_strip == 0) return absl::OkStatus();
+      return ToStatus(
+          cudaMemcpyAsync(to + first_strip * bytes_per_strip, from, num_strips * bytes_per_strip,
+                          cudaMemcpyHostToDevice, stream_),
+          "copy weights");
+    };
+    RETURN_IF_ERROR(WithStaging([&](std::byte* pinned) {
+      std::fill_n(pinned, num_strips * strip_bytes, std::byte{});
+      const QuantizedMatrix batch = QuantizedMatrix::Of(
+          {pinned, dtype_, num_strips * kStripRows, matrix.columns, matrix.quantization});
+      RETURN_IF_ERROR(ReadStrips(source, rows, batch));
+      RETURN_IF_ERROR(copy(target.codes, batch.codes, strip.codes_bytes));
+      RETURN_IF_ERROR(copy(target.scales, batch.scales, strip.scales_bytes));
+      return copy(target.zeros, batch.zeros, strip.zeros_bytes);
+    }));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status WeightStore::ReadStrips(const QuantizedSource& source, Range rows,
+                                     const QuantizedMatrix& out) {
+  const int part_rows =
+      Padded(CeilDiv(QuantizedSource::kBatchWeights, out.num_slices * kSliceColumns));
+  const int num_parts = CeilDiv(rows.size(), part_rows);
+  std::vector<QuantizedRows> unpacked(readers_->num_threads());
+  std::vector<absl::Status> outcomes(num_parts);
+  readers_->Run(num_parts, [&](int index, int thread) {
+    const int first = rows.begin + index * part_rows;
+    outcomes[index] = source.read({first, std::min(first + part_rows, rows.end)}, unpacked[thread]);
+    if (outcomes[index].ok()) PackQuantizedRows(unpacked[thread], out, index * part_rows);
+  });
+  for (const absl::Status& outcome : outcomes) RETURN_IF_ERROR(outcome);
+  return absl::OkStatus();
+}
+
 const float* WeightStore::LoadVector(std::span<const float> values) {
-  free_end_ -= Padded(static_cast<int>(values.size())) * int64_t{sizeof(float)};
+  return At<float>(LoadWords(values.data(), values.size()), 0);
+}
+
+const int32_t* WeightStore::LoadIndices(std::span<const int32_t> indices) {
+  return At<int32_t>(LoadWords(indices.data(), indices.size()), 0);
+}
+
+std::byte* WeightStore::LoadWords(const void* words, size_t count) {
+  free_end_ -= Padded(static_cast<int>(count)) * int64_t{sizeof(uint32_t)};
   CHECK_LE(free_begin_, free_end_) << "a vector is missing from the plan";
-  auto* vector = At<float>(memory_.get(), free_end_);
+  std::byte* vector = memory_.get() + free_end_;
   // CUDA has taken its own copy of pageable memory by the time that this returns.
   vector_status_.Update(ToStatus(
-      cudaMemcpyAsync(vector, values.data(), values.size_bytes(), cudaMemcpyHostToDevice, stream_),
+      cudaMemcpyAsync(vector, words, count * sizeof(uint32_t), cudaMemcpyHostToDevice, stream_),
       "copy weights"));
   return vector;
 }

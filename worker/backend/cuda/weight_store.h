@@ -6,6 +6,7 @@
 
 #include <absl/status/statusor.h>
 
+#include "kernels/cuda/quantized_layout.h"
 #include "worker/backend/backend.h"
 #include "worker/backend/cuda/runtime.h"
 #include "worker/base/thread_pool.h"
@@ -13,7 +14,8 @@
 
 namespace lockstep::cuda {
 
-// A rank's weights in one allocation. Matrices are row-major and padded with zeros.
+// A rank's weights in one allocation. Matrices are padded with zeros; floats are row-major, and
+// quantized ones lie as kernels/cuda/quantized_layout.h says.
 //
 // They stream from the files through two pinned buffers: threads fill one while the other is
 // copied.
@@ -22,9 +24,12 @@ class WeightStore {
   static absl::StatusOr<WeightStore> Create(const JobPlan& job, int rank, cudaStream_t stream);
 
   // As in Backend.
-  PackedMatrix AllocateMatrix(int num_rows, int num_columns);
+  PackedMatrix AllocateMatrix(int num_rows, int num_columns, const Quantization& quantization);
   absl::Status LoadRows(const MatrixSource& source, const PackedMatrix& matrix, int first_row);
+  absl::Status LoadQuantizedRows(const QuantizedSource& source, const PackedMatrix& matrix,
+                                 int first_row);
   const float* LoadVector(std::span<const float> values);
+  const int32_t* LoadIndices(std::span<const int32_t> indices);
 
   // What has been handed out. Once loading is finished, that is the whole allocation.
   int64_t used_bytes() const { return num_bytes_ - (free_end_ - free_begin_); }
@@ -34,12 +39,16 @@ class WeightStore {
 
  private:
   absl::Status ReadRows(const MatrixSource& source, Range rows, std::byte* out);
+  absl::Status ReadStrips(const QuantizedSource& source, Range rows, const QuantizedMatrix& out);
+  // Calls `stage` with free pinned memory, for it to fill and to queue copies from.
+  absl::Status WithStaging(absl::FunctionRef<absl::Status(std::byte*)> stage);
+  std::byte* LoadWords(const void* words, size_t count);
 
   cudaStream_t stream_;
   DType dtype_;
   DeviceMemory memory_;
   int64_t num_bytes_;
-  // Matrices are taken from the front, where they keep cuBLASLt's alignment; vectors from the back.
+  // Matrices are taken from the front, and vectors from the back.
   int64_t free_begin_ = 0;
   int64_t free_end_;
 

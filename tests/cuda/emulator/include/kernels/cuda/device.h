@@ -8,6 +8,7 @@
 
 #include "kernels/types.h"
 #include "tests/cuda/emulator/builtins.h"
+#include "tests/cuda/emulator/emulator.h"
 #include "tests/cuda/emulator/simt.h"
 
 #define LOCKSTEP_DEVICE inline
@@ -31,6 +32,27 @@ T& SharedMemory() {
 inline uint32_t PackBFloat16(float low, float high) {
   const auto round = [](float x) -> uint32_t { return isnan(x) ? 0x7fff : FloatToBFloat16(x); };
   return round(low) | round(high) << 16;
+}
+
+// It rounds twice, so it is only for results that fp32 holds exactly.
+inline uint32_t FmaBFloat16(uint32_t a, uint32_t b, uint32_t c) {
+  const auto half = [&](int shift) {
+    return static_cast<float>(double{BFloat16ToFloat(a >> shift)} * BFloat16ToFloat(b >> shift) +
+                              BFloat16ToFloat(c >> shift));
+  };
+  return PackBFloat16(half(0), half(16));
+}
+
+inline uint32_t MaskAndSet(uint32_t bits, uint32_t mask, uint32_t set) {
+  return (bits & mask) | set;
+}
+
+inline uint32_t PickBytes(uint32_t low, uint32_t high, uint32_t choice) {
+  if ((choice & 0x8888) != 0) emulator::Fault("prmt would spread a byte's sign");
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (choice >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
 }
 
 inline uint4 LoadStreaming(const void* source) { return __ldg(static_cast<const uint4*>(source)); }

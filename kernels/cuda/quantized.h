@@ -1,0 +1,55 @@
+// Kernels for quantized weights, which lie as quantized_layout.h says.
+#pragma once
+
+#include "kernels/cuda/matmul.h"
+#include "kernels/cuda/quantized_layout.h"
+#include "kernels/cuda/rows.h"
+
+namespace lockstep::cuda {
+
+// Every 32 tokens take a pass over the weights. Two passes move fewer bytes than it takes to write
+// the weights out as floats and read them back.
+inline constexpr int kMaxQuantizedTokens = 64;
+
+// `data` is the product's weight or its gate.
+inline QuantizedMatrix ViewOf(const void* data, const MatMulParams& product) {
+  return QuantizedMatrix::Of({static_cast<std::byte*>(const_cast<void*>(data)), product.dtype,
+                              product.num_outputs, product.depth, product.quantization});
+}
+
+// At most kMaxQuantizedTokens. The plain variant rounds no weight. The fast one, which only bf16
+// has, rounds NF4's and FP4's tables to bf16; both apply scales in fp32.
+void QuantizedMatMul(Variant variant, const MatMulParams& params, int num_multiprocessors,
+                     Stream stream);
+
+// out[i] = the weights of row rows.begin + i, rounded to `dtype`.
+struct DequantizeParams {
+  DType dtype;
+  QuantizedMatrix matrix;
+  Range rows;  // Whole strips.
+  Matrix out;
+};
+void Dequantize(const DequantizeParams& params, Stream stream);
+
+// As Embed, but from `table`, whose first `size` columns are not padding.
+struct QuantizedEmbedParams {
+  EmbedParams embed;
+  QuantizedMatrix table;
+  int size;
+};
+void EmbedQuantized(const QuantizedEmbedParams& params, Stream stream);
+
+// Puts an input's columns in the order of a matrix's. `in` has `num_rows` rows for each of its
+// parts, and a source is part * part_stride + column, or negative for a zero.
+struct GatherColumnsParams {
+  DType dtype;
+  int num_rows;
+  int num_columns;
+  const int32_t* sources;  // If null, columns keep their places.
+  int part_stride;
+  Matrix in;
+  Matrix out;
+};
+void GatherColumns(const GatherColumnsParams& params, Stream stream);
+
+}  // namespace lockstep::cuda
