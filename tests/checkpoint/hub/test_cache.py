@@ -12,6 +12,7 @@ from tests.checkpoint.hub.mock_hub import refusal
 
 OFFLINE = {"HF_HUB_OFFLINE": "1"}
 ABSENT = ["chat_template.json", "special_tokens_map.json"]
+QUANTIZATION = ["quant_config.json", "quantize_config.json"]
 BARE = {name: MODEL[name] for name in ["config.json", "tokenizer.json", WEIGHTS]}
 UPDATED = MODEL | {WEIGHTS: b"better weights"}
 
@@ -28,7 +29,7 @@ def test_fills_the_standard_layout_with_only_what_is_read(hub, user, redirects):
     assert folder == user.root / "models--acme--tiny/snapshots" / commit
     assert contents(folder) == MODEL
     assert contents(user.repo / "refs") == {"main": commit.encode()}
-    assert contents(user.repo / ".no_exist" / commit) == dict.fromkeys(ABSENT, b"")
+    assert contents(user.repo / ".no_exist" / commit) == dict.fromkeys(ABSENT + QUANTIZATION, b"")
     assert len(contents(user.repo / "blobs")) == len(MODEL)
     sha256 = hashlib.sha256(MODEL[WEIGHTS]).hexdigest()
     assert os.readlink(folder / WEIGHTS) == f"../../blobs/{sha256}"
@@ -49,6 +50,22 @@ def test_each_selection_adds_its_files_once(hub, user):
     assert contents(user.locate("text")) == TEXT
     assert contents(user.locate("all")) == MODEL
     assert all(len(hub.transfers(name)) == 1 for name in MODEL)
+
+
+@pytest.mark.parametrize("name", QUANTIZATION)
+@pytest.mark.parametrize("cache", ["empty", "unlisted", "listed"])
+def test_an_older_quantization_config_comes_with_the_config(hub, user, name, cache):
+    config = {"config.json": MODEL["config.json"]}
+    older = {name: b'{"bits": 4}'}
+    commit = hub.publish(MODEL | older)
+    if cache != "empty":
+        user.fill_like_python(commit, config, listing=MODEL | older if cache == "listed" else None)
+    if cache == "listed":
+        assert f"lacks {name}" in user.error(2, "config", env=OFFLINE)
+    assert contents(user.locate("config")) == config | older
+    hub.requests.clear()
+    user.locate("config")
+    assert hub.requests == []
 
 
 def test_follows_the_index(hub, user):

@@ -13,7 +13,7 @@ struct ModelSource {
 };
 
 enum class ModelFiles {
-  kConfig,         // config.json alone.
+  kConfig,         // config.json, and any older quantization config.
   kAllButWeights,  // With the generation config, the tokenizer and the chat template.
   kAll,
 };

@@ -5,6 +5,7 @@
 
 #include <absl/strings/match.h>
 
+#include "worker/base/file.h"
 #include "worker/base/quote.h"
 #include "worker/base/status.h"
 #include "worker/checkpoint/hub/names.h"
@@ -16,6 +17,9 @@ constexpr char kTokenizerFile[] = "tokenizer.json";
 constexpr char kWeightsFile[] = "model.safetensors";
 constexpr char kIndexFile[] = "model.safetensors.index.json";
 constexpr char kTemplateFolder[] = "additional_chat_templates/";
+
+// Where AutoGPTQ and AutoAWQ recorded a quantization before config.json did.
+constexpr std::array kQuantizationFiles = {"quantize_config.json", "quant_config.json"};
 
 // Read if the repository has them.
 constexpr std::array kTextFiles = {
@@ -46,6 +50,19 @@ void FindTextGaps(const Snapshot& snapshot, Gaps& gaps) {
   if (!listing) return;
   for (const std::string& name : NamedTemplates(*listing)) {
     if (!snapshot.Has(name)) gaps.optional.push_back(name);
+  }
+}
+
+void FindQuantizationGaps(const Snapshot& snapshot, Gaps& gaps) {
+  const std::string config = ReadTextFile(snapshot.folder() / kConfigFile).value_or("");
+  if (absl::StrContains(config, R"("quantization_config")")) return;
+  const std::optional<FileNames> listing = snapshot.CachedListing();
+  // Whoever fetched the weights fetched what it takes to read them.
+  if (!listing && (snapshot.Has(kWeightsFile) || snapshot.Has(kIndexFile))) return;
+  for (const std::string name : kQuantizationFiles) {
+    if (snapshot.Has(name) || snapshot.IsMarkedAbsent(name)) continue;
+    if (!listing) gaps.doubtful.push_back(name);
+    if (listing && listing->contains(name)) gaps.essential.push_back(name);
   }
 }
 
@@ -87,6 +104,7 @@ absl::Status AddShards(const Snapshot& snapshot, const FileNames& listing,
 Gaps FindGaps(const Snapshot& snapshot, ModelFiles files) {
   Gaps gaps;
   if (!snapshot.Has(kConfigFile)) gaps.essential.emplace_back(kConfigFile);
+  FindQuantizationGaps(snapshot, gaps);
   if (files != ModelFiles::kConfig) FindTextGaps(snapshot, gaps);
   if (files == ModelFiles::kAll) FindWeightGaps(snapshot, gaps);
   return gaps;
@@ -107,6 +125,14 @@ absl::Status FillSnapshot(HubClient& client, const Snapshot& snapshot, const Fil
   }
   DownloadOptions quietly = options;
   quietly.show_progress = false;
+  // Before config.json, which would pass for that of a float model without them.
+  for (const char* name : kQuantizationFiles) {
+    if (listing.contains(name)) {
+      RETURN_IF_ERROR(DownloadFiles(client, snapshot, {name}, quietly));
+    } else {
+      snapshot.MarkAbsent(name).IgnoreError();
+    }
+  }
   if (files == ModelFiles::kConfig) return DownloadFiles(client, snapshot, {kConfigFile}, quietly);
 
   const bool with_index = with_weights && UsesIndex(snapshot, listing);
