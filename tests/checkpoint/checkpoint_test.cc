@@ -12,6 +12,7 @@
 #include <absl/strings/str_replace.h>
 #include <glog/logging.h>
 
+#include "tests/checkpoint/model_copy.h"
 #include "tests/checkpoint/support.h"
 #include "tests/support/files.h"
 #include "worker/checkpoint/generation_config.h"
@@ -77,57 +78,6 @@ void ExpectSlicesMatchTheWhole(const Checkpoint& checkpoint, const ModelConfig& 
     }
   }
 }
-
-// A fixture model in memory, to be edited and saved as another folder.
-class ModelCopy {
- public:
-  struct Tensor {
-    std::string dtype;
-    std::vector<int64_t> shape;
-    std::string bytes;
-  };
-
-  explicit ModelCopy(const std::string& name)
-      : config(ReadModelConfig(Fixture("models") / name).value()) {
-    for (const auto& entry : fs::directory_iterator(Fixture("models") / name)) {
-      const fs::path& path = entry.path();
-      if (path.extension() != ".safetensors" || path.stem() == "reference") continue;
-      const SafetensorsFile file = SafetensorsFile::Open(path).value();
-      const std::string bytes = ReadTextFile(path).value();
-      for (const auto& [key, stored] : file.tensors()) {
-        tensors[key] = {stored.dtype, stored.shape,
-                        bytes.substr(stored.file_offset, stored.num_bytes)};
-      }
-    }
-  }
-
-  void Rename(absl::string_view from, absl::string_view to) {
-    for (auto& [name, tensor] : std::exchange(tensors, {})) {
-      tensors[absl::StrReplaceAll(name, {{from, to}})] = std::move(tensor);
-    }
-  }
-
-  absl::StatusOr<std::unique_ptr<Checkpoint>> Open() const {
-    std::vector<std::string> entries;
-    std::string data;
-    for (const auto& [name, tensor] : tensors) {
-      entries.push_back(absl::StrCat("\"", name, R"(": {"dtype": ")", tensor.dtype,
-                                     R"(", "shape": )", FormatShape(tensor.shape),
-                                     R"(, "data_offsets": [)", data.size(), ", ",
-                                     data.size() + tensor.bytes.size(), "]}"));
-      data += tensor.bytes;
-    }
-    folder_.Write("model.safetensors",
-                  SafetensorsBytes("{" + absl::StrJoin(entries, ",") + "}", data));
-    return OpenCheckpoint(folder_.path(), config);
-  }
-
-  ModelConfig config;
-  std::map<std::string, Tensor> tensors;
-
- private:
-  TempFolder folder_;
-};
 
 void ExpectSameAsFixture(const ModelCopy& copy, const std::string& name) {
   ASSERT_OK_AND_ASSIGN(const auto original, OpenCheckpoint(Fixture("models") / name, copy.config));

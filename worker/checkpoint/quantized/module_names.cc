@@ -17,7 +17,7 @@ constexpr size_t kMaxPatterns = 8192;
 constexpr size_t kMaxPatternBytes = 4096;
 constexpr uint32_t kMaxStepsPerMatch = 100'000;
 constexpr uint32_t kMaxHeapKib = 1024;
-// A second or two. A pattern for each matrix of a 70B model takes less than a third of it.
+// A second or two. A pattern for each matrix of a 70B model takes under a tenth of it.
 constexpr int64_t kMaxSteps = 100'000'000;
 constexpr int kStepsToStart = 4;
 
