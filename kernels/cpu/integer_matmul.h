@@ -97,12 +97,13 @@ class IntegerMatMul {
     // saturate. Those of nibbles cannot, over a whole block: 16 * 15 * 127 < 2^15.
     static constexpr int kDigits = kBits == 8 && !HasByteDot<Isa> ? 2 : 1;
     static constexpr int kVectors = S::kLanes == kPanelRows && kDigits == 1 ? 2 : 1;
+    static constexpr int kTokensAtOnce = 2;
 
-    WeightBlock(const PanelReader<Isa>& weights, int row, int column, int group) {
+    WeightBlock(const BlockReader<Isa, kBits>& weights, int row) {
       LOCKSTEP_UNROLL
       for (int v = 0; v < kVectors; ++v, row += S::kLanes) {
-        if (row % kPanelRows == 0) weights.template Prefetch<kBits>(row, column, group);
-        const std::byte* codes = weights.Codes(row, column, 4);
+        weights.Prefetch(row);
+        const std::byte* codes = weights.Codes(row, 4);
         LOCKSTEP_UNROLL
         for (int i = 0; i < kWords * kBits / 8; ++i) {
           const auto word = S::template Load<Bits>(codes + i * kPanelRows * 4);
@@ -113,50 +114,65 @@ class IntegerMatMul {
             digits_[v][2 * i + 1] = word >> 4 & 0x0f0f0f0f;
           }
         }
-        scales_[v] = weights.Scales(row, group);
-        if constexpr (kHasZeros) zeros_[v] = weights.template Zeros<kBits>(row, group);
+        scales_[v] = weights.Scales(row);
+        if constexpr (kHasZeros) zeros_[v] = weights.Zeros(row);
       }
     }
 
     // `sums` has a row of kSlabRows for each token.
-    [[gnu::always_inline]] void Accumulate(const InputBlock& input, float* sums) const {
-      Bits products[kVectors];
-      LOCKSTEP_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        products[v] = Bits{} + input.start;
+    template <int kTokens>
+    void Accumulate(const InputBlock* inputs, float* sums) const {
+      Bits products[kTokens][kVectors];
+      ForEach<kTokens>([&](int t, int v) {
+        products[t][v] = Bits{} + inputs[t].start;
         if constexpr (kHasZeros) {
-          products[v] = S::DotShorts(zeros_[v], Bits{} + input.negated_sum, products[v]);
+          products[t][v] = S::DotShorts(zeros_[v], Bits{} + inputs[t].negated_sum, products[t][v]);
         }
-        products[v] = Dot(digits_[v], input, products[v]);
-      }
-      const Vec scale = S::Splat(input.scale);
-      const Vec offset = S::Splat(input.offset);
-      LOCKSTEP_UNROLL
-      for (int v = 0; v < kVectors; ++v, sums += S::kLanes) {
-        const Vec scaled = S::Fma(std::bit_cast<Vec>(products[v]), scale, offset);
-        S::Store(S::Fma(scaled, scales_[v], S::Load(sums)), sums);
-      }
+      });
+      AddProducts<kTokens>(inputs, products);
+      Vec scaled[kTokens][kVectors];
+      ForEach<kTokens>([&](int t, int v) {
+        scaled[t][v] = S::Fma(std::bit_cast<Vec>(products[t][v]), S::Splat(inputs[t].scale),
+                              S::Splat(inputs[t].offset));
+      });
+      ForEach<kTokens>([&](int t, int v) {
+        float* sum = sums + t * kSlabRows + v * S::kLanes;
+        S::Store(S::Fma(scaled[t][v], scales_[v], S::Load(sum)), sum);
+      });
     }
 
    private:
-    [[gnu::always_inline]] static Bits Dot(const Bits* digits, const InputBlock& input, Bits sum) {
-      if constexpr (HasByteDot<Isa>) {
-        LOCKSTEP_UNROLL
-        for (int i = 0; i < kWords; ++i) sum = S::DotBytes(digits[i], Bits{} + input.codes[i], sum);
-      } else {
-        LOCKSTEP_UNROLL
-        for (int digit = 0; digit < kDigits; ++digit) {
-          Bits shorts = {};
-          LOCKSTEP_UNROLL
-          for (int i = 0; i < kWords; ++i) {
-            const Bits term =
-                S::MultiplyBytes(digits[i * kDigits + digit], Bits{} + input.codes[i]);
-            shorts = i == 0 ? term : S::AddShorts(shorts, term);
+    template <int kTokens, typename Visit>
+    static void ForEach(Visit visit) {
+      LOCKSTEP_UNROLL
+      for (int i = 0; i < kTokens * kVectors; ++i) visit(i / kVectors, i % kVectors);
+    }
+
+    template <int kTokens>
+    void AddProducts(const InputBlock* inputs, Bits (*sums)[kVectors]) const {
+      [[maybe_unused]] Bits shorts[kTokens][kVectors][kDigits] = {};
+      LOCKSTEP_UNROLL
+      for (int i = 0; i < kWords; ++i) {
+        ForEach<kTokens>([&](int t, int v) {
+          const Bits codes = Bits{} + inputs[t].codes[i];
+          if constexpr (HasByteDot<Isa>) {
+            sums[t][v] = S::DotBytes(digits_[v][i], codes, sums[t][v]);
+          } else {
+            for (int d = 0; d < kDigits; ++d) {
+              Bits& sum = shorts[t][v][d];
+              sum = S::AddShorts(sum, S::MultiplyBytes(digits_[v][i * kDigits + d], codes));
+              S::KeepInRegister(sum);  // Or g++ reorders the sums, and spills their terms.
+            }
           }
-          sum = S::DotShorts(shorts, Bits{} + (0x10001U << 4 * digit), sum);
-        }
+        });
       }
-      return sum;
+      if constexpr (!HasByteDot<Isa>) {
+        ForEach<kTokens>([&](int t, int v) {
+          for (int d = 0; d < kDigits; ++d) {
+            sums[t][v] = S::DotShorts(shorts[t][v][d], Bits{} + (0x10001U << 4 * d), sums[t][v]);
+          }
+        });
+      }
     }
 
     Bits digits_[kVectors][kWords * kDigits];
@@ -165,20 +181,23 @@ class IntegerMatMul {
   };
 
   template <int kBits, bool kHasZeros>
-  static void Accumulate(const PanelReader<Isa>& shared_weights, const SlabOperands& operands) {
+  [[gnu::flatten]] static void Accumulate(const Slab& operands) {
     using Block = WeightBlock<kBits, kHasZeros>;
-    const PanelReader<Isa> weights = shared_weights;  // Copies that no store can alias.
-    const SlabOperands slab = operands;
+    const Slab slab = operands;  // A copy that no store can alias.
     const auto* inputs = reinterpret_cast<const InputBlock*>(slab.input);
-    weights.ForEachBlock({0, weights.depth()}, [&](int column, int group) {
+    for (BlockReader<Isa, kBits> weights(slab); !weights.done(); weights.Next()) {
       for (int row = 0; row < slab.num_rows; row += Block::kVectors * S::kLanes) {
-        const Block block(weights, slab.first_row + row, column, group);
-        for (int token = 0; token < slab.num_tokens; ++token) {
-          block.Accumulate(inputs[token], &slab.sums[token][row]);
+        const Block block(weights, row);
+        int token = 0;
+        for (; token + Block::kTokensAtOnce <= slab.num_tokens; token += Block::kTokensAtOnce) {
+          block.template Accumulate<Block::kTokensAtOnce>(inputs + token, &slab.sums[token][row]);
+        }
+        for (; token < slab.num_tokens; ++token) {
+          block.template Accumulate<1>(inputs + token, &slab.sums[token][row]);
         }
       }
       inputs += slab.num_tokens;
-    });
+    }
   }
 };
 

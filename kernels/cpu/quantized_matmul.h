@@ -15,34 +15,55 @@ namespace lockstep {
 inline constexpr int kSlabRows = 4 * kPanelRows;
 
 // Some tokens times a slab of rows. The sums stay in the first-level cache.
-struct SlabOperands {
+struct Slab {
+  const PackedMatrix& matrix;
+  const QuantizedLayout& layout;
+  int first_row;
+  int num_rows;        // kSlabRows, or kPadding at the end.
   const float* input;  // Tiles, back to back.
   int num_tokens;
-  int first_row;
-  int num_rows;              // kSlabRows, or kPadding at the end.
   float (*sums)[kSlabRows];  // To add to.
 };
 
-// Reads a quantized matrix by vectors of rows, starting at a `row` that is a multiple of kLanes.
-template <typename Isa>
-class PanelReader {
+// Walks along a slab, a block of kPadding columns at a time. A `row` counts from the slab's first,
+// and starts a vector of rows.
+template <typename Isa, int kBits>
+class BlockReader {
  public:
   using S = Simd<Isa>;
   using Vec = typename S::Vec;
   using Bits = typename S::Bits;
 
-  explicit PanelReader(const PackedMatrix& matrix)
-      : layout_(matrix), format_(matrix.quantization), depth_(matrix.columns) {}
+  explicit BlockReader(const Slab& slab)
+      : format_(slab.matrix.quantization),
+        codes_(slab.layout.codes(slab.first_row)),
+        scales_(slab.layout.scales(slab.first_row, 0)),
+        zeros_(slab.layout.zeros(slab.first_row, 0)),
+        row_codes_bytes_(slab.layout.row_codes_bytes()),
+        row_scales_bytes_(slab.layout.row_scales_bytes()),
+        panel_zeros_bytes_(slab.layout.panel_zeros_bytes()),
+        depth_(slab.matrix.columns),
+        group_end_(format_.group_size) {}
 
   const Quantization& format() const { return format_; }
-  int depth() const { return depth_; }
+  int column() const { return column_; }
+  bool done() const { return column_ == depth_; }
 
-  const std::byte* Codes(int row, int column, int lane_bytes) const {
-    return layout_.codes(Panel(row), column) + Lane(row) * lane_bytes;
+  void Next() {
+    codes_ += kBlockBytes;
+    column_ += kPadding;
+    if (column_ < group_end_) return;
+    group_end_ += format_.group_size;
+    scales_ += kPanelRows * ElementBytes(format_.scale_dtype);
+    zeros_ += kPanelRows * kBits / 8;
   }
 
-  Vec Scales(int row, int group) const {
-    const std::byte* scales = layout_.scales(Panel(row), group);
+  const std::byte* Codes(int row, int lane_bytes) const {
+    return codes_ + Panel(row) * row_codes_bytes_ + Lane(row) * lane_bytes;
+  }
+
+  Vec Scales(int row) const {
+    const std::byte* scales = PanelScales(row);
     if (format_.scale_dtype == DType::kBFloat16) {
       return std::bit_cast<Vec>(S::LoadUint16(scales + Lane(row) * 2) << 16);
     }
@@ -51,58 +72,60 @@ class PanelReader {
   }
 
   // For a format that has them.
-  template <int kBits>
-  Bits Zeros(int row, int group) const {
-    const std::byte* zeros = layout_.zeros(Panel(row), group);
-    if constexpr (kBits == 8) return S::LoadUint8(zeros + Lane(row));
+  Bits Zeros(int row) const {
+    if constexpr (kBits == 8) return S::LoadUint8(PanelZeros(row) + Lane(row));
     static constexpr uint32_t kShifts[] = {0,  0,  4,  4,  8,  8,  12, 12,
                                            16, 16, 20, 20, 24, 24, 28, 28};
-    const auto both_words = typename S::Pairs{} + S::template Load<uint64_t>(zeros);
+    const auto both_words = typename S::Pairs{} + S::template Load<uint64_t>(PanelZeros(row));
     return std::bit_cast<Bits>(both_words) >> S::template Load<Bits>(kShifts + Lane(row)) & 15;
   }
 
-  // Asks for what comes some way after the kPadding columns of a panel that are about to be read.
-  // Panels are short, so past the end of one that is the start of its place in the next slab.
-  template <int kBits>
-  void Prefetch(int row, int column, int group) const {
-    constexpr int kAheadColumns = 1024 * 8 / (kBits * kPanelRows);
-    const int ahead = column + kAheadColumns;
-    const std::byte* codes =
-        ahead < depth_ ? layout_.codes(row, ahead) : layout_.codes(row + kSlabRows, ahead - depth_);
+  // Asks for a later block of the panel that starts at `row`, if one does. Panels are short, so
+  // past the end of one it goes on in the next slab. Unless inlined, g++ drops it as having no
+  // effect.
+  [[gnu::always_inline]] void Prefetch(int row) const {
+    if (Lane(row) != 0) return;
+    constexpr int kAheadBytes = 1024;
+    const bool wraps = column_ + kAheadBytes / kBlockBytes * kPadding >= depth_;
+    const std::byte* codes = Codes(wraps ? row + kSlabRows - kPanelRows : row, 0) + kAheadBytes;
     LOCKSTEP_UNROLL
-    for (int line = 0; line < kBits; ++line) __builtin_prefetch(codes + line * 64);
-    __builtin_prefetch(layout_.scales(row + kSlabRows, group));
-    if (format_.has_zeros) __builtin_prefetch(layout_.zeros(row + kSlabRows, group));
-  }
-
-  // Calls visit(column, group) for each kPadding columns of a range.
-  template <typename Visit>
-  [[gnu::always_inline]] void ForEachBlock(Range columns, Visit visit) const {
-    int group = columns.begin / format_.group_size;
-    for (int column = columns.begin; column < columns.end; column += kPadding) {
-      if (column == (group + 1) * format_.group_size) ++group;
-      visit(column, group);
-    }
+    for (int offset = 0; offset < kBlockBytes; offset += 64)
+      __builtin_prefetch(codes + offset, 0, 3);
+    __builtin_prefetch(PanelScales(row + kSlabRows));
+    if (format_.has_zeros) __builtin_prefetch(PanelZeros(row + kSlabRows));
   }
 
  private:
+  static constexpr int kBlockBytes = kPanelRows * kPadding * kBits / 8;
+
   static int Lane(int row) { return S::kLanes == kPanelRows ? 0 : row & (kPanelRows - 1); }
   static int Panel(int row) { return row - Lane(row); }
 
-  QuantizedLayout layout_;
+  const std::byte* PanelScales(int row) const { return scales_ + Panel(row) * row_scales_bytes_; }
+  const std::byte* PanelZeros(int row) const {
+    return zeros_ + static_cast<unsigned>(row) / kPanelRows * panel_zeros_bytes_;
+  }
+
   Quantization format_;
+  const std::byte* codes_;
+  const std::byte* scales_;
+  const std::byte* zeros_;
+  int64_t row_codes_bytes_;
+  int64_t row_scales_bytes_;
+  int64_t panel_zeros_bytes_;
   int depth_;
+  int group_end_;
+  int column_ = 0;
 };
 
 // A matmul, from a function that adds to a slab's sums for at most kMostTokens.
 template <typename Isa, int kMostTokens>
-void MultiplyBySlabs(const MatMulTask& task,
-                     void (*accumulate)(const PanelReader<Isa>&, const SlabOperands&)) {
+void MultiplyBySlabs(const MatMulTask& task, void (*accumulate)(const Slab&)) {
   using S = Simd<Isa>;
   alignas(64) float sums[kMostTokens][kSlabRows];
   const auto multiply = [&](const PackedMatrix& matrix, const float* bias, bool out_holds_gates,
                             int first_token) {
-    const PanelReader<Isa> weights(matrix);
+    const QuantizedLayout layout(matrix);
     const int num_tokens = std::min(task.num_tokens - first_token, kMostTokens);
     const float* input =
         static_cast<const float*>(task.input) + int64_t{first_token} * matrix.columns;
@@ -113,7 +136,7 @@ void MultiplyBySlabs(const MatMulTask& task,
           S::Store(bias ? S::Load(bias + first + i) : S::Splat(0), &sums[token][i]);
         }
       }
-      accumulate(weights, {input, num_tokens, first, num_rows, sums});
+      accumulate({matrix, layout, first, num_rows, input, num_tokens, sums});
       for (int token = 0; token < num_tokens; ++token) {
         float* out = task.out + int64_t{first_token + token} * task.out_stride + first;
         for (int i = 0; i < num_rows; i += S::kLanes) {

@@ -60,10 +60,10 @@ void CopyToLane(std::span<const uint8_t> codes, std::byte* panel, int lane) {
 
 QuantizedLayout::QuantizedLayout(const PackedMatrix& matrix)
     : codes_(matrix.data),
-      bits_(matrix.quantization.bits()),
-      columns_(matrix.columns),
+      row_codes_bytes_(matrix.columns * matrix.quantization.bits() / 8),
       num_groups_(matrix.quantization.NumGroups(matrix.columns)),
-      scale_bytes_(ElementBytes(matrix.quantization.scale_dtype)) {
+      scale_bytes_(ElementBytes(matrix.quantization.scale_dtype)),
+      group_zeros_bytes_(kPanelRows * matrix.quantization.bits() / 8) {
   const QuantizedSizes sizes(matrix.quantization, matrix.rows, matrix.columns);
   scales_ = codes_ + sizes.codes_bytes;
   zeros_ = scales_ + sizes.scales_bytes;
@@ -78,7 +78,7 @@ void PackQuantizedRows(const QuantizedRows& rows, const PackedMatrix& matrix, in
   for (int row = 0; row < rows.num_rows(); ++row) {
     const int lane = (first_row + row) % kPanelRows;
     const int panel = first_row + row - lane;
-    copy(rows.codes(row), layout.codes(panel, 0), lane);
+    copy(rows.codes(row), layout.codes(panel), lane);
     const Field zero = ZeroField(format.bits(), lane);
     for (int group = 0; group < rows.num_groups(); ++group) {
       StoreScale(rows.scales(row)[group], format.scale_dtype, layout.scales(panel, group), lane);
@@ -101,7 +101,7 @@ void UnpackQuantizedRow(const PackedMatrix& matrix, int row, float* out) {
                          : format.default_zero();
     for (const int end = std::min(column + format.group_size, matrix.columns); column < end;
          ++column) {
-      const uint8_t code = Read(layout.codes(panel, 0), CodeField(format, lane, column), bits);
+      const uint8_t code = Read(layout.codes(panel), CodeField(format, lane, column), bits);
       out[column] = (CodeValue(format.codes, code) - static_cast<float>(zero)) * scale;
     }
   }

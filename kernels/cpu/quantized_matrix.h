@@ -25,25 +25,26 @@ class QuantizedLayout {
  public:
   explicit QuantizedLayout(const PackedMatrix& matrix);
 
-  // `column` is a multiple of 8.
-  std::byte* codes(int row, int column) const {
-    return codes_ + (int64_t{row} * columns_ + column * kPanelRows) * bits_ / 8;
+  int64_t row_codes_bytes() const { return row_codes_bytes_; }
+  int64_t row_scales_bytes() const { return num_groups_ * scale_bytes_; }
+  int64_t panel_zeros_bytes() const { return num_groups_ * group_zeros_bytes_; }
+
+  std::byte* codes(int row) const { return codes_ + row * row_codes_bytes_; }
+  std::byte* scales(int row, int group) const {
+    return scales_ + row * row_scales_bytes() + group * kPanelRows * scale_bytes_;
   }
-  std::byte* scales(int row, int group) const { return scales_ + Index(row, group) * scale_bytes_; }
-  std::byte* zeros(int row, int group) const { return zeros_ + Index(row, group) * bits_ / 8; }
+  std::byte* zeros(int row, int group) const {
+    return zeros_ + row / kPanelRows * panel_zeros_bytes() + group * group_zeros_bytes_;
+  }
 
  private:
-  uint64_t Index(int row, int group) const {
-    return int64_t{row} * num_groups_ + group * kPanelRows;
-  }
-
   std::byte* codes_;
   std::byte* scales_;
   std::byte* zeros_;
-  uint64_t bits_;
-  int columns_;
-  int num_groups_;
-  int scale_bytes_;
+  int64_t row_codes_bytes_;
+  int64_t num_groups_;
+  int64_t scale_bytes_;
+  int64_t group_zeros_bytes_;
 };
 
 // Stores rows that have the matrix's columns and groups, from `first_row` on, in memory that starts

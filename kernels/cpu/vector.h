@@ -6,13 +6,13 @@
 //   kAccumulators         the registers that it may fill with sums
 //   Fma(a, b, c)          a * b + c
 //   LoadFloat16(p), LoadUint16(p), LoadUint8(p)   widen kLanes elements
-//   Lookup(table, i)      of 16 floats, by the low four bits of each lane
+//   Lookup(table, a, out) out[i] = the table's values for the low nibble of byte i of each lane
 //   DotBFloat16(a, b, c)  optional: c plus the products of each lane's two bf16 halves
 //
 // For products of integers, which are optional, each lane of Bits is two shorts or four bytes:
 //
 //   MultiplyBytes(a, b)   in each short, the sum of its two unsigned a times its two signed b
-//   AddShorts(a, b)
+//   AddShorts(a, b), KeepInRegister(a)
 //   DotShorts(a, b, c)    c plus the products of each lane's signed shorts
 //   DotBytes(a, b, c)     optional: c plus the products of each lane's unsigned a and signed b
 //

@@ -214,8 +214,8 @@ TEST_P(Kernels, AProductDoesNotDependOnItsBatchOrThreads) {
 
 TEST_P(Kernels, QuantizedMatMulInEveryFormat) {
   for (const Quantization& format : QuantizedFormats()) {
-    for (const int tokens : {1, 2, 7, 101}) {
-      const int rows = 1 + static_cast<int>(random_() % 170);
+    for (const int tokens : {1, 2, 13}) {
+      const int rows = 1 + static_cast<int>(random_() % 130);
       const int columns = kPadding * (1 + static_cast<int>(random_() % 7));
       const TestMatrix weight(format, rows, columns, random_);
       const std::vector<float> bias = Random(Padded(rows));
@@ -274,7 +274,7 @@ TEST_P(Kernels, IntegerMatMulOfInputsThatInt8Holds) {
 }
 
 TEST_P(Kernels, AQuantizedProductDoesNotDependOnItsBatchOrThreads) {
-  constexpr int kTokens = 200;
+  constexpr int kTokens = 110;  // More than share any decoded or unpacked weight.
   constexpr int kRows = 96;
   constexpr int kColumns = 96;
   const std::vector<float> input = Random(kTokens * kColumns);

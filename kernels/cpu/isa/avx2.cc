@@ -23,10 +23,24 @@ struct Avx2 {
     return FromInteger(_mm256_cvtepu8_epi32(_mm_loadu_si64(source)));
   }
 
-  static Vec Lookup(const float* table, Bits indices) {
-    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(_mm256_loadu_ps(table), Integer(indices)),
-                            _mm256_permutevar8x32_ps(_mm256_loadu_ps(table + 8), Integer(indices)),
-                            std::bit_cast<Vec>(indices << 28));
+  // Byte shuffles look up 32 codes at once; permuting floats would take two for every 8, and a
+  // blend.
+  static void Lookup(const LookupTable& table, Bits codes, Vec* out) {
+    const Bits transpose = {0x0c080400, 0x0d090501, 0x0e0a0602, 0x0f0b0703,
+                            0x0c080400, 0x0d090501, 0x0e0a0602, 0x0f0b0703};
+    const __m256i indices = _mm256_shuffle_epi8(Integer(codes & 0x0f0f0f0f), Integer(transpose));
+    const auto byte = [&](int i) {
+      const __m128i bytes = _mm_load_si128(reinterpret_cast<const __m128i*>(table.bytes[i]));
+      return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytes), indices);
+    };
+    const auto join = [](__m256i low_shorts, __m256i high_shorts, Vec* pair) {
+      pair[0] = _mm256_castsi256_ps(_mm256_unpacklo_epi16(low_shorts, high_shorts));
+      pair[1] = _mm256_castsi256_ps(_mm256_unpackhi_epi16(low_shorts, high_shorts));
+    };
+    const __m256i bytes[] = {byte(0), byte(1), byte(2), byte(3)};
+    join(_mm256_unpacklo_epi8(bytes[0], bytes[1]), _mm256_unpacklo_epi8(bytes[2], bytes[3]), out);
+    join(_mm256_unpackhi_epi8(bytes[0], bytes[1]), _mm256_unpackhi_epi8(bytes[2], bytes[3]),
+         out + 2);
   }
 
   static Bits MultiplyBytes(Bits a, Bits b) {
@@ -38,6 +52,8 @@ struct Avx2 {
   static Bits DotShorts(Bits a, Bits b, Bits sum) {
     return sum + FromInteger(_mm256_madd_epi16(Integer(a), Integer(b)));
   }
+
+  static void KeepInRegister(Bits& bits) { asm("" : "+v"(bits)); }
 
   static __m256i Integer(Bits bits) { return reinterpret_cast<__m256i>(bits); }
   static Bits FromInteger(__m256i integer) { return reinterpret_cast<Bits>(integer); }

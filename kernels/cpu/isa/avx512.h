@@ -4,6 +4,8 @@
 
 #include <cstdint>
 
+#include "kernels/cpu/lookup_table.h"
+
 namespace lockstep {
 
 struct Avx512 {
@@ -28,8 +30,10 @@ struct Avx512 {
         _mm512_maskz_cvtepu8_epi32(0xffff, _mm_loadu_si128(static_cast<const __m128i*>(source))));
   }
 
-  static Vec Lookup(const float* table, Bits indices) {
-    return _mm512_maskz_permutexvar_ps(0xffff, Integer(indices), _mm512_loadu_ps(table));
+  static void Lookup(const LookupTable& table, Bits codes, Vec* out) {
+    const Vec values = _mm512_load_ps(table.values);
+    for (int i = 0; i < 4; ++i)
+      out[i] = _mm512_maskz_permutexvar_ps(0xffff, Integer(codes >> 8 * i), values);
   }
 
   static Bits MultiplyBytes(Bits a, Bits b) {
@@ -41,6 +45,8 @@ struct Avx512 {
   static Bits DotShorts(Bits a, Bits b, Bits sum) {
     return sum + FromInteger(_mm512_madd_epi16(Integer(a), Integer(b)));
   }
+
+  static void KeepInRegister(Bits& bits) { asm("" : "+v"(bits)); }
 
   static __m512i Integer(Bits bits) { return reinterpret_cast<__m512i>(bits); }
   static Bits FromInteger(__m512i integer) { return reinterpret_cast<Bits>(integer); }

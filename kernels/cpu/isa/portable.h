@@ -1,9 +1,10 @@
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <cstring>
 
-#include "kernels/types.h"
+#include "kernels/cpu/lookup_table.h"
 
 namespace lockstep {
 
@@ -16,25 +17,33 @@ struct Portable {
 
   static Vec Fma(Vec a, Vec b, Vec c) { return a * b + c; }
 
+  // As Float16ToFloat, but with no branch and no subnormal fp32.
   static Vec LoadFloat16(const void* source) {
-    uint16_t bits[4];
-    std::memcpy(bits, source, sizeof(bits));
-    return Vec{Float16ToFloat(bits[0]), Float16ToFloat(bits[1]), Float16ToFloat(bits[2]),
-               Float16ToFloat(bits[3])};
+    using Ints = int32_t __attribute__((vector_size(16)));
+    const Bits bits = LoadUint16(source);
+    const auto magnitude = std::bit_cast<Ints>(bits & 0x7fff);
+    const Ints normal = (magnitude << 13) + (112 << 23);
+    const Vec subnormal = __builtin_convertvector(magnitude, Vec) * 0x1p-24F;
+    const Ints widened = magnitude < 0x400 ? std::bit_cast<Ints>(subnormal)
+                                           : normal | ((magnitude >= 0x7c00) & 0x7f800000);
+    return std::bit_cast<Vec>(std::bit_cast<Bits>(widened) | (bits & 0x8000) << 16);
   }
   static Bits LoadUint16(const void* source) {
-    uint16_t values[4];
-    std::memcpy(values, source, sizeof(values));
-    return Bits{values[0], values[1], values[2], values[3]};
+    using Shorts = uint16_t __attribute__((vector_size(8)));
+    Shorts values;
+    std::memcpy(&values, source, sizeof(values));
+    return __builtin_convertvector(values, Bits);
   }
   static Bits LoadUint8(const void* source) {
     const auto* values = static_cast<const uint8_t*>(source);
     return Bits{values[0], values[1], values[2], values[3]};
   }
 
-  static Vec Lookup(const float* table, Bits indices) {
-    indices &= 15;
-    return Vec{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+  static void Lookup(const LookupTable& table, Bits codes, Vec* out) {
+    for (int i = 0; i < 4; ++i) {
+      const auto value = [&](int lane) { return table.values[codes[lane] >> 8 * i & 15]; };
+      out[i] = Vec{value(0), value(1), value(2), value(3)};
+    }
   }
 };
 
