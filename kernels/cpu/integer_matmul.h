@@ -97,7 +97,7 @@ class IntegerMatMul {
     // saturate. Those of nibbles cannot, over a whole block: 16 * 15 * 127 < 2^15.
     static constexpr int kDigits = kBits == 8 && !HasByteDot<Isa> ? 2 : 1;
     static constexpr int kVectors = S::kLanes == kPanelRows && kDigits == 1 ? 2 : 1;
-    static constexpr int kTokensAtOnce = 2;
+    static constexpr int kTokensAtOnce = 2;  // They share the loads of digits that did not fit.
 
     WeightBlock(const BlockReader<Isa, kBits>& weights, int row) {
       LOCKSTEP_UNROLL

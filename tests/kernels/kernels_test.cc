@@ -290,6 +290,23 @@ TEST_P(Kernels, AQuantizedProductDoesNotDependOnItsBatchOrThreads) {
   }
 }
 
+TEST_P(Kernels, TheExactProductIsThatOfTheDecodedWeights) {
+  constexpr int kRows = 96;
+  constexpr int kColumns = 160;
+  for (const Quantization& format : QuantizedFormats()) {
+    const TestMatrix weight(format, kRows, kColumns, random_);
+    std::vector<std::byte> storage(PackedBytes(DType::kFloat32, kRows, kColumns));
+    const PackedMatrix decoded = {storage.data(), DType::kFloat32, kRows, kColumns};
+    PackRows(weight.values.data(), DType::kFloat32, kRows, kColumns, decoded, 0);
+    for (const int tokens : {1, 3}) {
+      const std::vector<float> input = Random(tokens * kColumns);
+      EXPECT_EQ(Multiply(input, {.num_tokens = tokens, .weight = weight.packed}, 1, /*exact=*/true),
+                Multiply(input, {.num_tokens = tokens, .weight = decoded}, 1))
+          << Describe(format);
+    }
+  }
+}
+
 TEST_P(Kernels, AGateMayHaveAnotherFormat) {
   constexpr int kTokens = 50;
   constexpr int kRows = 160;
