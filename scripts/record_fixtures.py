@@ -3,9 +3,9 @@
 
 Each folder can be served as it is. Its reference.safetensors holds:
 
-  token_ids       I32 [T]     a prompt
-  logits          F32 [T, V]  from the saved weights, in fp32 with eager attention
-  bfloat16_error  F32 [1]     the most that transformers' own bf16 run differs from those
+  token_ids        I32  [T]     a prompt
+  logits           F32  [T, V]  from the saved weights, in fp32 with eager attention
+  bfloat16_logits  BF16 [T, V]  from transformers' own run in bf16
 
 Also writes tests/fixtures/configs/resolved.jsonl: how transformers reads each config.json beside
 it and each entry of variants.json.
@@ -303,11 +303,12 @@ def record_model(name: str) -> None:
         return logits.float()
 
     logits = run(load(folder))
-    bfloat16_error = (run(load(folder, dtype=torch.bfloat16)) - logits).abs().max()
+    bfloat16_logits = run(load(folder, dtype=torch.bfloat16))
+    bfloat16_error = (bfloat16_logits - logits).abs().max()
     reference = {
         "token_ids": token_ids.int(),
         "logits": logits,
-        "bfloat16_error": bfloat16_error[None],
+        "bfloat16_logits": bfloat16_logits.bfloat16(),
     }
     versions = f"transformers {transformers.__version__}, torch {torch.__version__}"
     save_file(reference, folder / "reference.safetensors", metadata={"recorded_with": versions})
