@@ -48,7 +48,8 @@ def test_gemma_takes_two_a100s_for_its_full_context():
     one = plan(GEMMA, "--gpu", "A100-40GB", "-np", 1)
     assert not one["fits"]
     assert one["shortfall"]["bytes"] == peak(one["ranks"][0]) - one["ranks"][0]["budget_bytes"]
-    assert [suggestion["flags"] for suggestion in one["suggestions"]] == [["-np", "2"]]
+    suggested = [suggestion["flags"] for suggestion in one["suggestions"]]
+    assert suggested == [["-np", "2"], ["--quantization", "int8"]]
 
     two = plan(GEMMA, "--gpu", "A100-40GB", "-np", 2)
     assert (two["fits"], two["max_model_len"], two["notes"]) == (True, 131072, [])
@@ -66,7 +67,7 @@ def test_the_table_has_a_bar_for_each_rank_and_labels_its_bound():
 
     refused = lockstep("plan", GEMMA, "--gpu", "A100-40GB", "-np", 1)
     assert refused.returncode == 3
-    assert refused.stdout.endswith("Each of these fits:\n  -np 2\n")
+    assert "Each of these fits:\n  -np 2\n" in refused.stdout
     assert "tokens/s" not in refused.stdout
 
 

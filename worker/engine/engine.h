@@ -27,8 +27,8 @@ struct RankInfo {
 // Any thread may call it.
 class Engine {
  public:
-  // Runs on the engine's thread between two steps, possibly before Submit has returned: it must
-  // be quick and must not block. It may call Cancel.
+  // Runs on the engine's thread between two steps, possibly before Submit has returned: every
+  // request waits for it, so it must be quick and never wait for a client. It may call Cancel.
   using Listener = std::function<void(RequestUpdate)>;
 
   virtual ~Engine() = default;

@@ -128,6 +128,12 @@ std::vector<std::string> LedgerLines(const JobPlan& job, std::span<const Measure
   for (const RankPlan& rank : job.ranks) planned.push_back(rank.ledger);
   std::vector<std::string> lines = LedgerTable(planned, measured);
   if (!job.config.formats.empty()) lines.push_back(QuantizationLine(DescribeFormats(job.config)));
+  if (const int64_t bytes = job.caps.queued_bytes + job.caps.unsent_bytes; bytes > 0) {
+    lines.push_back(absl::StrCat(
+        "Requests and unsent answers: at most ", FormatBytes(bytes), " on rank 0",
+        job.device == Device::kCuda ? "'s host"
+                                    : ", from its overhead and any budget that is left over"));
+  }
   lines.push_back(CapacityLine(job.kv_capacity(), job.limits.max_model_len));
   if (job.limiting_rank && job.ranks.size() > 1) {
     absl::StrAppend(&lines.back(), "; limited by the budget of rank ", *job.limiting_rank);
