@@ -31,9 +31,11 @@ def allowed_gap(planned_bytes: int) -> float:
     return max(0.05 * planned_bytes, 32 * MIB)
 
 
-def random_request(pb: Any, seed: int, prompt_length: int, **sampling: Any) -> Any:
+def random_request(
+    pb: Any, seed: int, prompt_length: int, vocab_size: int = 250, **sampling: Any
+) -> Any:
     """Its answer depends on nothing else, and it shares no prefix with another seed's."""
-    prompt = random.Random(seed).choices(range(5, 250), k=prompt_length)
+    prompt = random.Random(seed).choices(range(5, vocab_size), k=prompt_length)
     sampling = {"seed": seed, "temperature": 1, "ignore_eos": True} | sampling
     return pb.GenerateRequest(prompt_token_ids=prompt, sampling=sampling)
 

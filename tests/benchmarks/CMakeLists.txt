@@ -13,3 +13,6 @@ target_link_libraries(scheduler_benchmark PRIVATE benchmark::benchmark lockstep:
 add_test(NAME scheduler_benchmark
   COMMAND scheduler_benchmark --benchmark_min_time=0 --benchmark_filter=full
           ${PROJECT_SOURCE_DIR}/tests/fixtures/configs)
+
+add_executable(quality_benchmark quality_benchmark.cc)
+target_link_libraries(quality_benchmark PRIVATE lockstep::cpu_backend lockstep::test_job lockstep::text)

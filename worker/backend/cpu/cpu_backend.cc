@@ -30,7 +30,7 @@ class CpuBackend final : public Backend, private Operations, private RankMemory 
  public:
   CpuBackend(const JobPlan& job, int rank, const CpuKernels& kernels,
              std::unique_ptr<ThreadPool> pool, std::unique_ptr<Exchange> exchange, Arena weights,
-             Arena workspace, std::unique_ptr<KvMemory> cache)
+             Arena workspace, std::unique_ptr<KvMemory> cache, LogitsObserver observer)
       : job_(job),
         rank_(job.ranks[rank]),
         sizes_(job, rank),
@@ -43,7 +43,8 @@ class CpuBackend final : public Backend, private Operations, private RankMemory 
         matmul_(kernels, job.precision == Precision::kFloat32, *pool_,
                 workspace_.Take<float>(sizes_.matmul_input)),
         attention_(job, rank_, sizes_, kernels, *pool_, workspace_, cache_->pages()),
-        head_(job, rank, sizes_, kernels, *pool_, matmul_, *exchange_, workspace_) {
+        head_(job, rank, sizes_, kernels, *pool_, matmul_, *exchange_, workspace_,
+              std::move(observer)) {
     for (const Buffer buffer : kBuffers) {
       buffers_[buffer] = {workspace_.Take<float>(sizes_.buffers[buffer]).data(),
                           sizes_.widths[buffer]};
@@ -317,7 +318,8 @@ absl::Status CheckRoomOnHost(const JobPlan& job, World& world) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Backend>> CreateCpuBackend(const JobPlan& job, World& world) {
+absl::StatusOr<std::unique_ptr<Backend>> CreateCpuBackend(const JobPlan& job, World& world,
+                                                          LogitsObserver observer) {
   const RankPlan& rank = job.ranks[world.rank()];
   const CpuWorkspace sizes(job, world.rank());
   RETURN_IF_ERROR(CheckRoomOnHost(job, world));
@@ -332,7 +334,7 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateCpuBackend(const JobPlan& job, Wo
   ASSIGN_OR_RETURN(Arena weights, Arena::Allocate(rank.ledger.weights_bytes, *pool));
   return std::make_unique<CpuBackend>(job, world.rank(), *kernels, std::move(pool),
                                       std::move(exchange), std::move(weights), std::move(workspace),
-                                      std::move(cache));
+                                      std::move(cache), std::move(observer));
 }
 
 }  // namespace lockstep

@@ -1,6 +1,7 @@
 #include "worker/backend/cpu/output_head.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "worker/backend/cpu/sampler.h"
 
@@ -8,7 +9,7 @@ namespace lockstep {
 
 OutputHead::OutputHead(const JobPlan& job, int rank, const CpuWorkspace& sizes,
                        const CpuKernels& kernels, ThreadPool& pool, ParallelMatMul& matmul,
-                       Exchange& exchange, Arena& workspace)
+                       Exchange& exchange, Arena& workspace, LogitsObserver observer)
     : job_(job),
       rank_(rank),
       sizes_(sizes),
@@ -18,7 +19,8 @@ OutputHead::OutputHead(const JobPlan& job, int rank, const CpuWorkspace& sizes,
       matmul_(matmul),
       exchange_(exchange),
       tokens_(workspace.Take<TokenId>(sizes_.token_table)),
-      scratch_(workspace.Take<float>(pool.num_threads() * sizes_.sampler)) {
+      scratch_(workspace.Take<float>(pool.num_threads() * sizes_.sampler)),
+      observer_(std::move(observer)) {
   results_.reserve(job.limits.max_num_tokens);
 }
 
@@ -48,6 +50,7 @@ void OutputHead::ReadOut(const StepPlan& plan, std::span<const RowPlace> places,
       const auto [slot, position] = places[readout.row];
       const std::span<float> scratch = scratch_.subspan(thread * sizes_.sampler, sizes_.sampler);
       GatherLogits(row_in_tile, scratch);
+      if (observer_) observer_(readout.row, scratch.first(vocab_size));
       own_results[turn] =
           ReadLogits(kernels_, readout,
                      std::span(plan.biases).subspan(readout.biases.begin, readout.biases.size()),

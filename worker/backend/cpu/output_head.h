@@ -5,6 +5,7 @@
 
 #include "kernels/cpu/kernels.h"
 #include "worker/backend/backend.h"
+#include "worker/backend/cpu/cpu_backend.h"
 #include "worker/backend/cpu/exchange.h"
 #include "worker/backend/cpu/matmul.h"
 #include "worker/backend/cpu/rows.h"
@@ -22,7 +23,8 @@ class OutputHead {
  public:
   // Takes its tables from `workspace`. The other references must outlive it.
   OutputHead(const JobPlan& job, int rank, const CpuWorkspace& sizes, const CpuKernels& kernels,
-             ThreadPool& pool, ParallelMatMul& matmul, Exchange& exchange, Arena& workspace);
+             ThreadPool& pool, ParallelMatMul& matmul, Exchange& exchange, Arena& workspace,
+             LogitsObserver observer);
 
   // The token of a sequence at some position: an input, or a sample that waits to become one.
   TokenId& token(RowPlace place) { return History(place.slot)[place.position]; }
@@ -51,6 +53,7 @@ class OutputHead {
   std::span<TokenId> tokens_;  // [slot][position]
   std::span<float> scratch_;   // [thread][sizes_.sampler]
   std::vector<ReadoutResult> results_;
+  LogitsObserver observer_;
 };
 
 }  // namespace lockstep

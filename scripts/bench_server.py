@@ -1,0 +1,58 @@
+"""CPU servers for the benchmarks."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+ROOT = Path(__file__).resolve().parents[1]
+BUILD = Path(os.environ.get("LOCKSTEP_BUILD_DIR", ROOT / "build"))
+LOCKSTEP = BUILD / "bin" / "lockstep"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+sys.path.append(str(ROOT / "proto"))
+pb, stubs = grpc.protos_and_services("lockstep/v1/generate.proto")
+
+
+@dataclass
+class Server:
+    address: str
+    stub: Any
+    pids: list[int]
+
+
+@contextlib.contextmanager
+def serve(*arguments: object) -> Iterator[Server]:
+    with tempfile.TemporaryDirectory() as folder:
+        file, log = Path(folder, "endpoint.json"), Path(folder, "log")
+        command = [LOCKSTEP, "serve", *arguments, "--grpc-port=0", f"--endpoint-file={file}"]
+        with log.open("w") as stderr:
+            process = subprocess.Popen([*map(str, command), "--device=cpu"], stderr=stderr)
+        try:
+            while not file.exists():
+                if process.poll() is not None:
+                    sys.exit(log.read_text())
+                time.sleep(0.02)
+            endpoint = json.loads(file.read_text())
+            options = [("grpc.enable_http_proxy", 0)]
+            with grpc.insecure_channel(endpoint["grpc"], options) as channel:
+                pids = [rank["pid"] for rank in endpoint["ranks"]]
+                yield Server(endpoint["grpc"], stubs.GenerateServiceStub(channel), pids)
+        finally:
+            process.send_signal(signal.SIGINT)
+            process.wait()
+
+
+def plan(*arguments: object) -> Any:
+    command = [LOCKSTEP, "plan", *arguments, "--device=cpu", "--json"]
+    return json.loads(subprocess.check_output([*map(str, command)]))["ranks"]
