@@ -1,3 +1,4 @@
 lockstep_test(checkpoint
-  SOURCES checkpoint_test.cc config_test.cc quantized_test.cc safetensors_test.cc
+  SOURCES checkpoint_test.cc config_test.cc quantized_test.cc quantizer_test.cc
+          safetensors_test.cc
   LIBRARIES lockstep::checkpoint OpenSSL::Crypto)

@@ -8,15 +8,21 @@
 #include "tests/support/thread_world.h"
 
 namespace lockstep {
+namespace {
 
-std::vector<std::string> TinyModels() {
+std::vector<std::string> FoldersUnder(const char* parent) {
   std::vector<std::string> names;
-  for (const auto& folder : std::filesystem::directory_iterator(Fixture("models"))) {
+  for (const auto& folder : std::filesystem::directory_iterator(Fixture(parent))) {
     names.push_back(folder.path().filename());
   }
   std::ranges::sort(names);
   return names;
 }
+
+}  // namespace
+
+std::vector<std::string> TinyModels() { return FoldersUnder("models"); }
+std::vector<std::string> QuantizedModels() { return FoldersUnder("quantized"); }
 
 void WithRanks(const std::filesystem::path& folder, EngineOptions options, int num_ranks,
                const std::function<void(Rank&)>& lead) {

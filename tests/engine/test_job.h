@@ -10,8 +10,9 @@
 
 namespace lockstep {
 
-// The folders under fixtures/models.
+// The folders under fixtures/models, and under fixtures/quantized.
 std::vector<std::string> TinyModels();
+std::vector<std::string> QuantizedModels();
 
 // Loads a model on ranks that are threads, and runs `lead` as rank 0 while the others follow.
 // They use the CPU unless `options` asks for CUDA.

@@ -96,7 +96,10 @@ absl::Status ChooseHeadFormat(ModelConfig& config, Codes codes) {
     return InvalidArgument("--head-quantization contradicts the checkpoint, whose output head is ",
                            Describe(stored), "; leave the flag out");
   }
-  config.set_format(HeadRole(config), 0, {OnLoadFormat(codes)});
+  Quantization format = OnLoadFormat(codes);
+  // The head's errors go straight into the logits, so its scales are worth their 3%.
+  if (codes == kInt8) format.group_size = 64;
+  config.set_format(HeadRole(config), 0, {format});
   return absl::OkStatus();
 }
 
