@@ -20,17 +20,19 @@ BUDGET_SECONDS = 470  # The rest of the 8 minutes is for ending a last step that
 
 # A step inherits the time that those before it did not use, so the least predictable come last.
 STEPS = [
-    Step("ptx", 15, kernels.compare_wrappers),
-    Step("kernels", 25, kernels.run_tests),
-    Step("grpc", 20, imported_late("serving", "round_trip")),
+    Step("ptx", 5, kernels.compare_wrappers),
+    Step("kernels", 20, kernels.run_tests),
+    Step("grpc", 15, imported_late("serving", "round_trip")),
     Step("memory", 65, imported_late("memory", "check")),
     Step("families", 95, imported_late("families", "on_one_rank")),
     Step("nccl", 50, imported_late("families", "on_two_ranks")),
-    Step("kernel-speed", 25, kernels.benchmark),
+    Step("formats", 95, imported_late("formats", "check")),
+    Step("kernel-speed", 35, kernels.benchmark),
     Step("model-speed", 70, imported_late("serving", "benchmark")),
-    Step("memcheck", 35, partial(kernels.run_sanitizer, "memcheck")),
-    Step("synccheck", 25, partial(kernels.run_sanitizer, "synccheck")),
-    Step("racecheck", 45, partial(kernels.run_sanitizer, "racecheck")),
+    Step("low-bit", 95, imported_late("low_bit", "against_bfloat16")),
+    Step("memcheck", 45, partial(kernels.run_sanitizer, "memcheck")),
+    Step("synccheck", 30, partial(kernels.run_sanitizer, "synccheck")),
+    Step("racecheck", 50, partial(kernels.run_sanitizer, "racecheck")),
 ]
 
 

@@ -76,7 +76,7 @@ def _contents() -> dict[Path, Path]:
         scripts / "record_fixtures.py",
         *_files(scripts / "gpu_check"),
     ]
-    sources += _files(host.LARGE_MODEL) + _files(host.TINY_MODEL)
+    sources += _files(host.LARGE_MODEL) + _files(host.TINY_MODEL) + _files(host.QUANTIZED_MODELS)
     return (
         {path.relative_to(host.ROOT): path for path in sources}
         | {"build" / path.relative_to(host.BUILD): path for path in [*binaries, host.DESCRIPTORS]}

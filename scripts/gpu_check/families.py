@@ -14,11 +14,10 @@ import torch
 
 from gpu_check.host import Command, Host
 from gpu_check.runner import Row, failure, judge
-from gpu_check.server import SMALL_JOB, serve
+from gpu_check.server import MAX_JOBS_AT_ONCE, SMALL_JOB, serve
 
 FLOAT32_TOLERANCE = 2e-4
 NUM_TOP = 20
-MAX_JOBS_AT_ONCE = 4
 
 # The tiny models are too narrow for a warp to take a second turn, or for cuBLASLt to pick the
 # kernels that real ones get.

@@ -26,6 +26,7 @@ DESCRIPTORS = BUILD / "tests/generate.binpb"
 
 LARGE_MODEL = ROOT / "tests/fixtures/configs/llama-3.1-8b"
 TINY_MODEL = ROOT / "tests/fixtures/models/llama3"
+QUANTIZED_MODELS = ROOT / "tests/fixtures/quantized"
 
 
 @dataclass(frozen=True)

@@ -39,11 +39,11 @@ def _prompt(seed: int, length: int) -> list[int]:
     return random.Random(seed).choices(range(256), k=length)
 
 
-def _size(num_bytes: int) -> str:
+def size_text(num_bytes: int) -> str:
     return f"{num_bytes / MIB:.0f} MiB"
 
 
-def _charged(host: Host, pid: int) -> int | None:
+def charged_to(host: Host, pid: int) -> int | None:
     """What the driver charges to a process; None if it is not listed, as in many containers."""
     if host.emulated:
         with open("gpu0") as record:
@@ -63,8 +63,8 @@ def _against_ledger(check: str, charged: int | None, at_ready: Any, kv_bytes: in
     return judge(
         check,
         abs(charged - expected) <= DRIFT_BYTES and charged <= ledger.budget_bytes,
-        f"the driver counts {_size(charged)}, the ledger {_size(expected)} with {_size(kv_bytes)}"
-        f" of KV; the budget is {_size(ledger.budget_bytes)}",
+        f"the driver counts {size_text(charged)}, the ledger {size_text(expected)}"
+        f" with {size_text(kv_bytes)} of KV; the budget is {size_text(ledger.budget_bytes)}",
     )
 
 
@@ -72,7 +72,7 @@ def _overhead(check: str, rank: Any) -> Row:
     if not rank.HasField("overhead_bytes"):
         return Row(check, Verdict.SKIPPED, "NVML does not show this process")
     bound = rank.planned.overhead_bytes
-    detail = f"{_size(rank.overhead_bytes)} measured, {_size(bound)} planned"
+    detail = f"{size_text(rank.overhead_bytes)} measured, {size_text(bound)} planned"
     return judge(check, rank.overhead_bytes <= bound, detail)
 
 
@@ -89,7 +89,7 @@ def _follow_the_load(host: Host, client: Client, load: Load) -> Iterator[Row]:
     at_ready = _rank(client)
     floor, ceiling = at_ready.planned.kv_floor_bytes, at_ready.planned.kv_ceiling_bytes
     yield _overhead("overhead", at_ready)
-    yield _against_ledger("at ready", _charged(host, at_ready.pid), at_ready, floor)
+    yield _against_ledger("at ready", charged_to(host, at_ready.pid), at_ready, floor)
 
     sampling = HEAVY | {"ignore_eos": True}
     calls = [
@@ -102,17 +102,17 @@ def _follow_the_load(host: Host, client: Client, load: Load) -> Iterator[Row]:
     while not is_over:
         is_over = all(call.done() for call in calls)
         most_kv = max(most_kv, _rank(client).kv_committed_bytes)
-        readings.append(_charged(host, at_ready.pid))
+        readings.append(charged_to(host, at_ready.pid))
         time.sleep(0.02)
     for call in calls:
         call.result()
-    detail = f"from {_size(floor)} to {_size(most_kv)}; the ceiling is {_size(ceiling)}"
+    detail = f"from {size_text(floor)} to {size_text(most_kv)}; the ceiling is {size_text(ceiling)}"
     yield judge("growth", floor < most_kv <= ceiling, detail)
     peak = max(filter(None, readings), default=None)
     yield _against_ledger("under load", peak, at_ready, most_kv)
 
     _wait_for_floor(client)
-    yield _against_ledger("after idle", _charged(host, at_ready.pid), at_ready, floor)
+    yield _against_ledger("after idle", charged_to(host, at_ready.pid), at_ready, floor)
 
 
 def _pauses(client: Client, load: Load, seed: int) -> list[float]:
@@ -138,7 +138,7 @@ def _latency(host: Host, client: Client, load: Load) -> Row:
         return judge("latency", True, f"{len(growing) + len(grown)} steps at toy size")
     detail = "; ".join(
         f"{when}: median {statistics.median(pauses):.1f} ms, longest {max(pauses):.1f} ms"
-        for when, pauses in ((f"growing to {_size(kv_bytes)}", growing), ("grown", grown))
+        for when, pauses in ((f"growing to {size_text(kv_bytes)}", growing), ("grown", grown))
     )
     return judge("latency", True, detail)
 

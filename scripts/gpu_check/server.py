@@ -25,6 +25,7 @@ MESSAGES = message_factory.GetMessages(
 
 # Small enough for several to share a GPU.
 SMALL_JOB = ["--max-model-len=512", "--max-num-seqs=24", "--kv-cache-memory-bytes=256MiB"]
+MAX_JOBS_AT_ONCE = 4
 
 # NCCL refuses two ranks on one GPU unless they claim different hosts, and then needs sockets.
 AS_TWO_HOSTS = [
@@ -76,14 +77,17 @@ def _two_ranks_on_one_gpu(arguments: Command) -> Command:
 
 
 @contextlib.contextmanager
-def serve(host: Host, arguments: Command, *, share_gpu: bool = False) -> Iterator[Client]:
+def serve(
+    host: Host, arguments: Command, *, share_gpu: bool = False, device: str = "cuda"
+) -> Iterator[Client]:
     """Raises if the job does not start, falls back to a plain twin, or does not end cleanly.
 
     With `share_gpu`, it has two ranks on one GPU.
     """
     folder = Path(tempfile.mkdtemp(dir="."))
     endpoint_file = (folder / "endpoint.json").resolve()
-    arguments = [*arguments, "--device=cuda", "--grpc-port=0", f"--endpoint-file={endpoint_file}"]
+    arguments = [*arguments, f"--device={device}", "--grpc-port=0"]
+    arguments += [f"--endpoint-file={endpoint_file}"]
     command: Command = [LOCKSTEP, "serve", *arguments]
     if share_gpu:
         command = _two_ranks_on_one_gpu(arguments)

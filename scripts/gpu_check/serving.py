@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from typing import Any
 
 from gpu_check.host import LARGE_MODEL, LOCKSTEP, TINY_MODEL, Command, Host
 from gpu_check.runner import Row, failure, judge
@@ -35,12 +36,27 @@ def round_trip(host: Host) -> Iterator[Row]:
         yield judge("cancel", same, f"pages freed; then {'the same' if same else 'another'} answer")
 
 
-def _bench(host: Host, client: Client, num_ranks: int, streams: int) -> Row:
-    check = f"{num_ranks} GPU{'s' * (num_ranks > 1)}, {streams} stream{'s' * (streams > 1)}"
+def has_speed_targets(host: Host) -> bool:
+    return "H100" in host.gpus[0] and "PCIe" not in host.gpus[0]
+
+
+def model_to_time(host: Host) -> Command:
+    model: Command = (
+        [TINY_MODEL, *SMALL_JOB] if host.emulated else [LARGE_MODEL, "--max-model-len=4K"]
+    )
+    return [*model, "--load-format=dummy"]
+
+
+def run_bench(host: Host, client: Client, streams: int) -> Any:
     command: Command = [LOCKSTEP, "bench", "--json", f"--server={client.address}"]
     command += [f"--concurrency={streams}", f"--requests={max(4, 2 * streams)}"]
     command += ["--prompt-tokens=8", "--output-tokens=4"] if host.emulated else []
-    report = json.loads(host.output(command))
+    return json.loads(host.output(command))
+
+
+def _bench(host: Host, client: Client, num_ranks: int, streams: int) -> Row:
+    check = f"{num_ranks} GPU{'s' * (num_ranks > 1)}, {streams} stream{'s' * (streams > 1)}"
+    report = run_bench(host, client, streams)
     rate = report["decode_tokens_per_second"]["median"]
     first_token_ms = report["time_to_first_token_ms"]["median"]
     if host.emulated:
@@ -50,19 +66,16 @@ def _bench(host: Host, client: Client, num_ranks: int, streams: int) -> Row:
             check, True, f"{report['output_tokens_per_second']:.0f} output tokens/s in all"
         )
     detail = f"{rate:.1f} tokens/s; first token after {first_token_ms:.1f} ms"
-    if num_ranks > 1 or "H100" not in host.gpus[0] or "PCIe" in host.gpus[0]:
+    if num_ranks > 1 or not has_speed_targets(host):
         return judge(check, True, detail)
     target = TARGET_TOKENS_PER_SECOND
     return judge(check, rate >= target, f"{detail}; the target is {target} tokens/s")
 
 
 def benchmark(host: Host) -> Iterator[Row]:
-    model: Command = (
-        [TINY_MODEL, *SMALL_JOB] if host.emulated else [LARGE_MODEL, "--max-model-len=4K"]
-    )
     for num_ranks in (1, 2)[: len(host.gpus)]:
         try:
-            with serve(host, [*model, "--load-format=dummy", "-np", str(num_ranks)]) as client:
+            with serve(host, [*model_to_time(host), "-np", str(num_ranks)]) as client:
                 for streams in (1, 2 if host.emulated else 64):
                     yield _bench(host, client, num_ranks, streams)
         except RuntimeError as error:

@@ -16,6 +16,7 @@
 
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/matmul.h"
+#include "kernels/cuda/quantized.h"
 #include "kernels/cuda/sampler.h"
 #include "kernels/random.h"
 #include "worker/backend/cuda/blas.h"
@@ -31,9 +32,22 @@ struct Shapes {
   Heads heads;
   int context;
   int batch;
+
+  int qkv() const { return (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim; }
 };
 constexpr Shapes kLlama = {4096, 14336, 128256, {32, 8, 128, 4, 0}, 1024, 64};
 constexpr Shapes kToy = {64, 96, 512, {2, 1, 64, 2, 0}, 32, 2};
+
+struct Format {
+  const char* name;
+  Quantization quantization;
+};
+constexpr Format kAwq = {"int4 g128", {Codes::kInt4, true, DType::kFloat16, 128}};
+constexpr Format kFormats[] = {kAwq,
+                               {"int4 g32", {Codes::kInt4, true, DType::kBFloat16, 32}},
+                               {"nf4", {Codes::kNf4, false, DType::kFloat32, 64}},
+                               {"int8", {Codes::kInt8, false, DType::kBFloat16, kLlama.ffn}},
+                               {"fp8", {Codes::kFp8, false, DType::kBFloat16, kLlama.ffn}}};
 
 void Check(cudaError_t error) { CHECK_EQ(error, cudaSuccess) << cudaGetErrorString(error); }
 void Check(const absl::Status& status) { CHECK(status.ok()) << status; }
@@ -71,14 +85,24 @@ class Benchmark {
   void RunAll() {
     const auto [hidden, ffn, vocab, heads, context, batch] = shapes_;
     Copy();
+    const int qkv = shapes_.qkv();
     for (const int num_tokens : {1, 8, kMaxSkinnyTokens}) {
-      MatMul("qkv", num_tokens, (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim,
-             hidden);
+      MatMul("qkv", num_tokens, qkv, hidden);
       MatMul("out", num_tokens, hidden, hidden);
       MatMul("gate and up", num_tokens, ffn, hidden, /*gated=*/true);
       MatMul("down", num_tokens, hidden, ffn);
     }
     MatMul("logits", 1, vocab, hidden);
+    for (const Format& format : kFormats) {
+      LowBitMatMul(format, "qkv", 1, qkv, hidden);
+      LowBitMatMul(format, "out", 1, hidden, hidden);
+      LowBitMatMul(format, "gate and up", 1, ffn, hidden, /*gated=*/true);
+      LowBitMatMul(format, "down", 1, hidden, ffn);
+    }
+    for (const int num_tokens : {8, 16, 32, kMaxQuantizedTokens}) {
+      LowBitMatMul(kAwq, "qkv", num_tokens, qkv, hidden);
+      LowBitMatMul(kAwq, "down", num_tokens, hidden, ffn);
+    }
     Attention(1, 1, context);
     Attention(1, 1, 8 * context);
     Attention(batch, 1, context);
@@ -178,6 +202,53 @@ class Benchmark {
     const double theirs = Seconds([&] { run_library(Cold(num_weights)); });
     Report(absl::StrFormat("%s x %d", name, num_tokens), right,
            absl::StrFormat("%s; cuBLASLt %.1f us", Bandwidth(2 * num_weights, ours), theirs * 1e6));
+  }
+
+  // Beside the two other ways to the product: cuBLASLt on bf16 weights, and on dequantized ones.
+  // The pool's bits make finite scales of every type.
+  void LowBitMatMul(const Format& format, const char* name, int num_tokens, int num_outputs,
+                    int depth, bool gated = false) {
+    const int num_matrices = gated ? 2 : 1;
+    const int64_t num_weights = int64_t{num_outputs} * depth;
+    const int64_t bytes = MatrixBytes(DType::kBFloat16, format.quantization, num_outputs, depth);
+    const DeviceArray input(RandomBFloat16(2, num_tokens * depth));
+    const DeviceArray out{std::vector<uint16_t>(num_tokens * num_outputs)};
+    const auto product = [&](const uint16_t* weight) {
+      return MatMulParams{.dtype = DType::kBFloat16,
+                          .input = {input.data(), depth},
+                          .num_tokens = num_tokens,
+                          .num_outputs = num_outputs,
+                          .depth = depth,
+                          .weight = weight,
+                          .gate = gated ? weight + bytes / 2 : nullptr,
+                          .quantization = format.quantization,
+                          .out = {out.data(), num_outputs},
+                          .out_dtype = DType::kBFloat16};
+    };
+    const auto run = [&](Variant variant, const uint16_t* weight) {
+      QuantizedMatMul(variant, product(weight), device_.multiProcessorCount, stream_);
+    };
+    run(Variant::kFast, pool_.data());
+    const std::vector<uint16_t> actual = out.Read();
+    run(Variant::kPlain, pool_.data());
+    const bool right = Agree(actual, out.Read());
+
+    const double ours = Seconds([&] { run(Variant::kFast, Cold(num_matrices * bytes / 2)); });
+    const double floats =
+        Seconds([&] { Check(blas_.Multiply(product(Cold(num_weights)), stream_)); });
+    const double dequantized = Seconds([&] {
+      const MatMulParams params = product(scratch_.data());
+      Dequantize({params.dtype,
+                  ViewOf(Cold(bytes / 2), params),
+                  {0, num_outputs},
+                  {scratch_.data(), depth}},
+                 stream_);
+      Check(blas_.Multiply(params, stream_));
+    });
+    Report(absl::StrFormat("%s %s x %d", format.name, name, num_tokens), right,
+           absl::StrFormat("%s; cuBLASLt %.1f us in bf16, %.1f us by way of the scratch",
+                           Bandwidth(num_matrices * bytes, ours), num_matrices * floats * 1e6,
+                           num_matrices * dequantized * 1e6));
   }
 
   // Each sequence has `length` positions, and the last `num_queries` of them are in the step.
@@ -286,6 +357,8 @@ class Benchmark {
   const Shapes shapes_;
   const DeviceArray<uint16_t> pool_;  // Serves as every weight and every cache.
   int64_t next_ = 0;
+  const DeviceArray<uint16_t> scratch_{
+      std::vector<uint16_t>(size_t{1} * std::max(shapes_.ffn, shapes_.qkv()) * shapes_.hidden)};
   const DeviceArray<std::byte> blas_scratch_{std::vector<std::byte>(32 << 20)};
   const Blas blas_ = Blas::Create({blas_scratch_.data(), size_t{1} * blas_scratch_.size()}).value();
   Stream stream_ = nullptr;

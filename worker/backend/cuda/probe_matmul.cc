@@ -17,6 +17,30 @@ std::vector<uint16_t> RandomBFloat16(uint64_t key, int count, float limit) {
   return values;
 }
 
+// One strip as the GPU holds it, with weights below 1/8.
+std::vector<std::byte> RandomStrip(uint64_t key, const Quantization& format, int depth) {
+  const int num_codes = 1 << format.bits();
+  const int code_exponent = format.is_integer()           ? format.bits()
+                            : format.codes == Codes::kFp8 ? 9
+                                                          : 0;
+  uint64_t num_draws = 0;
+  const auto draw = [&](int count) { return static_cast<int>(SplitMix(key, num_draws++) % count); };
+  QuantizedRows rows;
+  rows.Resize(kStripRows, depth, format.NumGroups(depth));
+  for (int row = 0; row < kStripRows; ++row) {
+    for (uint8_t& code : rows.codes(row)) code = draw(num_codes);
+    for (uint8_t& zero : rows.zeros(row)) zero = draw(num_codes);
+    // Five bits and a power of two, which every type of scale holds.
+    for (float& scale : rows.scales(row)) {
+      scale = std::ldexp(static_cast<float>(1 + draw(31)), -8 - code_exponent);
+    }
+  }
+  std::vector<std::byte> bytes(MatrixBytes(DType::kBFloat16, format, kStripRows, depth));
+  PackQuantizedRows(
+      rows, QuantizedMatrix::Of({bytes.data(), DType::kBFloat16, kStripRows, depth, format}), 0);
+  return bytes;
+}
+
 }  // namespace
 
 std::vector<float> ProbeMatMul(Variant variant) {
@@ -47,42 +71,15 @@ std::vector<float> ProbeMatMul(Variant variant) {
   return outputs;
 }
 
-std::vector<std::byte> RandomQuantizedMatrix(uint64_t key, const Quantization& format, int num_rows,
-                                             int num_columns, float limit) {
-  const int num_codes = 1 << format.bits();
-  const float largest = format.is_integer()           ? static_cast<float>(num_codes)
-                        : format.codes == Codes::kFp8 ? 512
-                                                      : 1;
-  uint64_t num_draws = 0;
-  const auto draw = [&](int count) { return static_cast<int>(SplitMix(key, num_draws++) % count); };
-  QuantizedRows strip;
-  strip.Resize(kStripRows, num_columns, format.NumGroups(num_columns));
-  std::vector<std::byte> bytes(MatrixBytes(DType::kBFloat16, format, num_rows, num_columns));
-  const QuantizedMatrix matrix =
-      QuantizedMatrix::Of({bytes.data(), DType::kBFloat16, num_rows, num_columns, format});
-  for (int first = 0; first < num_rows; first += kStripRows) {
-    for (int row = 0; row < kStripRows; ++row) {
-      for (uint8_t& code : strip.codes(row)) code = draw(num_codes);
-      for (uint8_t& zero : strip.zeros(row)) zero = draw(num_codes);
-      // Five bits and a power of two, which every type of scale holds.
-      for (float& scale : strip.scales(row)) {
-        scale = std::ldexp(static_cast<float>(1 + draw(31)), std::ilogb(limit / largest) - 5);
-      }
-    }
-    PackQuantizedRows(strip, matrix, first);
-  }
-  return bytes;
-}
-
 std::vector<float> ProbeQuantizedMatMul(Variant variant, std::span<const Quantization> formats) {
-  constexpr int kOutputs = 32;
+  constexpr int kOutputs = kStripRows;
   constexpr int kDepth = 608;  // With the fewest warps, one of them gets part of a second turn.
   std::vector<float> outputs;
   for (Quantization format : formats) {
     format.group_size = 96;
     const DeviceArray input(RandomBFloat16(1, kMaxQuantizedTokens * kDepth, 1));
-    const DeviceArray weight(RandomQuantizedMatrix(2, format, kOutputs, kDepth, 0.125F));
-    const DeviceArray gate(RandomQuantizedMatrix(3, format, kOutputs, kDepth, 0.125F));
+    const DeviceArray weight(RandomStrip(2, format, kDepth));
+    const DeviceArray gate(RandomStrip(3, format, kDepth));
     for (const auto& [num_tokens, gated] : {std::pair(3, true), {11, true}, {33, false}}) {
       const DeviceArray out(std::vector<float>(size_t{kOutputs} * num_tokens));
       QuantizedMatMul(variant,

@@ -16,11 +16,6 @@ std::vector<float> ProbeQuantizedMatMul(Variant variant, std::span<const Quantiz
 std::vector<float> ProbePrefill(Variant variant, int head_dim);
 std::vector<float> ProbeDecode(Variant variant, int head_dim);
 
-// A matrix as the GPU holds it, whose codes and zero points are random, and whose weights are below
-// `limit`. Both sizes are padded.
-std::vector<std::byte> RandomQuantizedMatrix(uint64_t key, const Quantization& format, int num_rows,
-                                             int num_columns, float limit);
-
 // Logprobs, and token ids as floats.
 std::vector<float> ProbeSampler(Variant variant);
 
