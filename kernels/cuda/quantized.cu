@@ -13,44 +13,63 @@ struct Octet {
   float weights[kOctetColumns];
 };
 
-LOCKSTEP_DEVICE float ScaleAt(const QuantizedMatrix& matrix, int64_t index) {
-  const DType dtype = matrix.format.scale_dtype;
-  if (dtype == DType::kFloat32) return reinterpret_cast<const float*>(matrix.scales)[index];
-  const uint16_t bits = reinterpret_cast<const uint16_t*>(matrix.scales)[index];
-  return dtype == DType::kBFloat16 ? BFloat16ToFloat(bits) : Float16ToFloat(bits);
-}
-
-LOCKSTEP_DEVICE int ZeroAt(const QuantizedMatrix& matrix, int64_t index) {
-  if (!matrix.format.has_zeros) return matrix.format.default_zero();
-  const auto* zeros = reinterpret_cast<const uint8_t*>(matrix.zeros);
-  return matrix.format.bits() == 8 ? zeros[index] : zeros[index / 2] >> index % 2 * 4 & 0xf;
-}
-
-// The same bits as QuantizedRows::Weight.
-LOCKSTEP_DEVICE Octet ReadOctet(const QuantizedMatrix& matrix, int row, int column) {
-  const int64_t index = matrix.GroupIndex(row, matrix.format.GroupOf(column));
-  const float scale = ScaleAt(matrix, index);
-  const int zero = ZeroAt(matrix, index);
-  const std::byte* source = matrix.codes + matrix.OctetOffset(row, column);
-  const bool has_bytes = matrix.format.bits() == 8;
-  const uint64_t codes = has_bytes ? *reinterpret_cast<const uint64_t*>(source)
-                                   : *reinterpret_cast<const uint32_t*>(source);
-  Octet octet;
-  const auto decode = [&](auto value_of) {
+// The octets at `column` of rows `row`, `row` + 8 and so on, which must all be one lane's. They
+// have the same bits as QuantizedRows::Weight. Each choice of format is made once for all of them.
+template <int kRows>
+LOCKSTEP_DEVICE void ReadOctets(const QuantizedMatrix& matrix, unsigned row, int column,
+                                Octet (&octets)[kRows]) {
+  const Quantization& format = matrix.format;
+  const size_t first = matrix.GroupIndex(row, format.GroupOf(column));
+  const auto for_each_row = [](auto visit) {
 #pragma unroll
-    for (int i = 0; i < kOctetColumns; ++i) {
-      const auto code = static_cast<uint8_t>(codes >> matrix.ShiftInOctet(i));
-      octet.weights[i] = value_of(has_bytes ? code : code & 0xf) * scale;
-    }
+    for (int r = 0; r < kRows; ++r) visit(r);
   };
-  if (matrix.format.is_integer()) {
-    decode([&](int code) { return static_cast<float>(code - zero); });
-  } else if (matrix.format.codes == Codes::kFp8) {
-    decode([](int code) { return Fp8ToFloat(code); });
+
+  float scales[kRows];
+  const auto* halves = reinterpret_cast<const uint16_t*>(matrix.scales) + first;
+  if (format.scale_dtype == DType::kFloat32) {
+    for_each_row(
+        [&](int r) { scales[r] = reinterpret_cast<const float*>(matrix.scales)[first + r]; });
+  } else if (format.scale_dtype == DType::kBFloat16) {
+    for_each_row([&](int r) { scales[r] = BFloat16ToFloat(halves[r]); });
   } else {
-    decode([&](int code) { return kTables[matrix.format.codes == Codes::kFp4][code]; });
+    for_each_row([&](int r) { scales[r] = Float16ToFloat(halves[r]); });
   }
-  return octet;
+
+  const auto decode = [&]<typename Word>(Word, auto value_of) {
+    constexpr int kBits = sizeof(Word);
+    constexpr int kMask = (1 << kBits) - 1;
+    for_each_row([&](int r) {
+      const auto* zeros = reinterpret_cast<const uint8_t*>(matrix.zeros);
+      const size_t bit = (first + r) * kBits;
+      const int zero = format.has_zeros ? zeros[bit / 8] >> bit % 8 & kMask : format.default_zero();
+      const Word codes =
+          *reinterpret_cast<const Word*>(matrix.codes + matrix.OctetOffset(row + 8 * r, column));
+#pragma unroll
+      for (int i = 0; i < kOctetColumns; ++i) {
+        const int code = static_cast<int>(codes >> matrix.ShiftInOctet(i)) & kMask;
+        octets[r].weights[i] = value_of(code - zero) * scales[r];
+      }
+    });
+  };
+  const auto as_integer = [](int code) { return static_cast<float>(code); };
+  switch (format.codes) {
+    case Codes::kInt4:
+      return decode(uint32_t{}, as_integer);
+    case Codes::kInt8:
+      return decode(uint64_t{}, as_integer);
+    case Codes::kFp8:
+      return decode(uint64_t{}, [](int code) { return Fp8ToFloat(code); });
+    default:
+      return decode(uint32_t{},
+                    [&](int code) { return kTables[format.codes == Codes::kFp4][code]; });
+  }
+}
+
+LOCKSTEP_DEVICE Octet ReadOctet(const QuantizedMatrix& matrix, int row, int column) {
+  Octet octets[1];
+  ReadOctets(matrix, row, column, octets);
+  return octets[0];
 }
 
 LOCKSTEP_DEVICE void StoreOctet(const Octet& octet, DType dtype, Matrix out, int row, int column) {
@@ -88,16 +107,18 @@ __global__ void QuantizedPlainKernel(const QuantizedProduct params) {
                p.gate ? Dot(input, params.gate, output) : 0);
 }
 
-// A thread for each octet. A warp takes the four rows that share pieces, so it reads whole sectors,
-// and writes a line of each row.
-constexpr int kDequantizeColumns = 64;
-
+// A warp for each slice.
 __global__ void DequantizeKernel(const DequantizeParams p) {
-  const int row = static_cast<int>(blockIdx.y) * kStripRows + LaneIndex() / 8 * 8 + WarpIndex();
-  const int column =
-      static_cast<int>(blockIdx.x) * kDequantizeColumns + LaneIndex() % 8 * kOctetColumns;
-  if (column >= p.matrix.num_slices * kSliceColumns) return;
-  StoreOctet(ReadOctet(p.matrix, p.rows.begin + row, column), p.dtype, p.out, row, column);
+  const unsigned slice = blockIdx.x * (kThreads / kWarpSize) + threadIdx.x / kWarpSize;
+  if (slice >= p.matrix.num_slices) return;
+  const unsigned lane = threadIdx.x % kWarpSize;
+  const unsigned strip = p.rows.begin / kStripRows + blockIdx.y;
+  const auto row = static_cast<int>(blockIdx.y * kStripRows + lane / 4);
+  const auto column = static_cast<int>(slice * kSliceColumns + lane % 4 * kOctetColumns);
+  Octet octets[kLaneRows];
+  ReadOctets(p.matrix, strip * kStripRows + lane / 4, column, octets);
+#pragma unroll
+  for (int r = 0; r < kLaneRows; ++r) StoreOctet(octets[r], p.dtype, p.out, row + 8 * r, column);
 }
 
 __global__ void QuantizedEmbedKernel(const QuantizedEmbedParams params) {
@@ -157,10 +178,9 @@ void QuantizedMatMul(Variant variant, const MatMulParams& params, int num_multip
 }
 
 void Dequantize(const DequantizeParams& params, Stream stream) {
-  const dim3 grid(CeilDiv(params.matrix.num_slices * kSliceColumns, kDequantizeColumns),
+  const dim3 grid(CeilDiv(params.matrix.num_slices, kThreads / kWarpSize),
                   params.rows.size() / kStripRows);
-  Launch(DequantizeKernel, grid, kStripRows * kDequantizeColumns / kOctetColumns, 0, stream,
-         params);
+  Launch(DequantizeKernel, grid, kThreads, 0, stream, params);
 }
 
 void EmbedQuantized(const QuantizedEmbedParams& params, Stream stream) {

@@ -48,11 +48,11 @@ void PackQuantizedRows(const QuantizedRows& rows, const QuantizedMatrix& matrix,
   for (int row = 0; row < rows.num_rows(); ++row) {
     (format.bits() == 4 ? PackNibbles : PackBytes)(rows.codes(row), matrix, first_row + row);
     for (int group = 0; group < matrix.num_groups; ++group) {
-      const int64_t index = matrix.GroupIndex(first_row + row, group);
+      const size_t index = matrix.GroupIndex(first_row + row, group);
       const uint32_t scale = ScaleBits(rows.scales(row)[group], format.scale_dtype);
       std::memcpy(matrix.scales + index * scale_bytes, &scale, scale_bytes);
       if (!format.has_zeros) continue;
-      const int64_t bit = index * format.bits();
+      const size_t bit = index * format.bits();
       matrix.zeros[bit / 8] |= std::byte{rows.zeros(row)[group]} << bit % 8;
     }
   }

@@ -24,11 +24,12 @@ inline constexpr int kPieceBytes = 16;
 struct QuantizedMatrix {
   static QuantizedMatrix Of(const PackedMatrix& matrix);
 
-  constexpr int64_t OctetOffset(int row, int column) const {
-    const int64_t slice = int64_t{row / kStripRows} * num_slices + column / kSliceColumns;
-    const int lane = row % 8 * 4 + column % kSliceColumns / kOctetColumns;
-    const int in_lane = row % kStripRows / 8 * format.bits();
-    const int64_t piece = slice * (format.bits() / 4) + in_lane / kPieceBytes;
+  // Unsigned, so that a kernel divides by shifting.
+  constexpr size_t OctetOffset(unsigned row, unsigned column) const {
+    const size_t slice = size_t{row / kStripRows} * num_slices + column / kSliceColumns;
+    const unsigned lane = row % 8 * 4 + column % kSliceColumns / kOctetColumns;
+    const unsigned in_lane = row % kStripRows / 8 * format.bits();
+    const size_t piece = slice * (format.bits() / 4) + in_lane / kPieceBytes;
     return (piece * 32 + lane) * kPieceBytes + in_lane % kPieceBytes;
   }
 
@@ -39,8 +40,8 @@ struct QuantizedMatrix {
   }
 
   // Among the scales, and among the zero points.
-  constexpr int64_t GroupIndex(int row, int group) const {
-    return (int64_t{row / kStripRows} * num_groups + group) * kStripRows + row % 8 * kLaneRows +
+  constexpr size_t GroupIndex(unsigned row, int group) const {
+    return (size_t{row / kStripRows} * num_groups + group) * kStripRows + row % 8 * kLaneRows +
            row % kStripRows / 8;
   }
 
