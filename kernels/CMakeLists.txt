@@ -1,5 +1,6 @@
 lockstep_library(kernels
-  SOURCES packed_matrix.cc cpu/kernels.cc cpu/probe.cc cpu/quantized_matrix.cc cpu/isa/portable.cc)
+  SOURCES packed_matrix.cc cpu/kernels.cc cpu/kv_store.cc cpu/probe.cc cpu/quantized_matrix.cc
+    cpu/isa/portable.cc)
 # A product is fused only where the source says so; otherwise a result could depend on which copy of
 # an unrolled loop computed it.
 target_compile_options(lockstep_kernels PRIVATE -O3 -ffp-contract=off -fno-math-errno)

@@ -86,6 +86,7 @@ Json PlanJson(const Placement& placement, const Target& target, const JobOptions
   }
   return {{"model", options.source.model},
           {"quantization", DescribeFormats(job.config)},
+          {"kv_cache_dtype", KvDTypeName(job.kv_format)},
           {"fits", draft.fits()},
           {"max_model_len", job.limits.max_model_len},
           {"num_kv_pages", job.pool.ceiling_pages},

@@ -131,6 +131,15 @@ void AddMemoryFlags(CLI::App& command, EngineOptions& engine) {
   AddChoice<KvPolicy>(command, "--kv-cache-policy", engine.kv_cache_policy,
                       {{"elastic", KvPolicy::kElastic}, {"fixed", KvPolicy::kFixed}},
                       "KV follows the load (the default), or is all committed at the start");
+  AddChoice<KvDType>(command, "--kv-cache-dtype", engine.kv_cache_dtype,
+                     {{"auto", KvDType::kAuto},
+                      {"bfloat16", KvDType::kBFloat16},
+                      {"int8", KvDType::kInt8},
+                      {"fp8", KvDType::kFp8},
+                      {"fp8_e4m3", KvDType::kFp8}},
+                     "auto follows --dtype. int8 and fp8 hold nearly twice the tokens of bfloat16, "
+                     "and int8 is the more exact")
+      ->type_name("auto|int8|fp8");
   add_size("--kv-cache-memory-bytes", engine.kv_cache_memory_bytes,
            "A fixed size for each rank's KV cache, such as 512MiB");
   AddParsed(command, "--kv-idle-seconds", engine.kv_idle_seconds, ParseIdleSeconds,

@@ -8,17 +8,19 @@
 #include <algorithm>
 #include <limits>
 
-#include "kernels/cpu/formats.h"
 #include "kernels/cpu/kernels.h"
+#include "kernels/cpu/kv_formats.h"
 #include "kernels/cpu/tile.h"
 
 namespace lockstep {
 
-template <typename Isa, DType kDType>
+template <typename Isa>
 class Attention {
  public:
   explicit Attention(const AttentionTask& task)
-      : task_(task), depth_(Padded(task.format.head_dim)) {}
+      : task_(task),
+        depth_(Padded(task.format.head_dim)),
+        multiply_(MultiplierFor<Isa>(task.format)) {}
 
   void Run() {
     for (int first = 0; first < task_.num_queries; first += kTile) Start(first, TileSize(first));
@@ -37,7 +39,6 @@ class Attention {
   }
 
  private:
-  using Format = WidenedFormat<Isa, kDType>;
   using S = Simd<Isa>;
   using Vec = typename S::Vec;
   static constexpr int kTile = Isa::kTileTokens;
@@ -56,6 +57,10 @@ class Attention {
 
   std::byte* Block(int key) const {
     return task_.first_page + task_.pages[key / kBlockTokens % task_.num_pages] * task_.page_bytes;
+  }
+
+  static void Prefetch(const std::byte* data, int64_t bytes) {
+    for (int offset = 0; offset < bytes; offset += 64) __builtin_prefetch(data + offset, 0, 2);
   }
 
   void Start(int first, int size) {
@@ -78,36 +83,52 @@ class Attention {
     const int end = std::min(span + kSpanKeys, EndKey(first + size - 1));
     if (begin >= end) return;
 
+    // Blocks of codes are too short for the inner loop's own prefetching, so each pass fetches for
+    // the next. That makes floats slower.
+    const bool prefetches = task_.format.is_quantized() && first == 0;
+    const int half_bytes = task_.format.half_bytes();
     for (int key = begin; key < end; key += kBlockTokens) {
-      MultiplyTile<Format>(size, {.input = queries_ + first * depth_,
-                                  .panels = task_.format.Keys(Block(key)).data,
-                                  .depth = depth_,
-                                  .num_outputs = kBlockTokens,
-                                  .out = scores_ + TileInputIndex(size, 0, key - begin),
-                                  .out_stride = kBlockTokens});
+      std::byte* block = Block(key);
+      if (prefetches) Prefetch(task_.format.Values(block), task_.format.bytes() - half_bytes);
+      multiply_(size, {.input = queries_ + first * depth_,
+                       .panels = block,
+                       .depth = depth_,
+                       .num_outputs = kBlockTokens,
+                       .out = scores_ + TileInputIndex(size, 0, key - begin),
+                       .out_stride = kBlockTokens});
+    }
+    for (int key = begin; task_.format.is_quantized() && key < end; key += kBlockTokens) {
+      scales_[(key - begin) / kBlockTokens] = task_.format.Scales(Block(key));
     }
     Softmax partial[kTile];
     for (int t = 0; t < size; ++t) partial[t] = Weigh(first + t, t, size, begin, end);
     for (int key = begin; key < end; key += kBlockTokens) {
-      MultiplyTile<Format>(size, {.input = scores_ + TileInputIndex(size, 0, key - begin),
-                                  .panels = task_.format.Values(Block(key)).data,
-                                  .depth = kBlockTokens,
-                                  .num_outputs = depth_,
-                                  .initial = key == begin ? nullptr : span_sums_,
-                                  .initial_stride = depth_,
-                                  .out = span_sums_,
-                                  .out_stride = depth_});
+      if (prefetches && key + kSpanKeys < EndKey(0)) Prefetch(Block(key + kSpanKeys), half_bytes);
+      multiply_(size, {.input = scores_ + TileInputIndex(size, 0, key - begin),
+                       .panels = task_.format.Values(Block(key)),
+                       .depth = kBlockTokens,
+                       .num_outputs = depth_,
+                       .initial = key == begin ? nullptr : span_sums_,
+                       .initial_stride = depth_,
+                       .out = span_sums_,
+                       .out_stride = depth_});
     }
     for (int t = 0; t < size; ++t) Merge(first + t, partial[t], span_sums_ + t * depth_);
   }
 
-  // Turns the scores of `query`, which is token `t` of a tile of `size`, into weights.
+  // Turns the scores of `query`, which is token `t` of a tile of `size`, into weights. The
+  // scales of quantized keys go on the scores, and those of their values on the weights.
   Softmax Weigh(int query, int t, int size, int begin, int end) {
     const int first_seen = FirstKey(query);
     const int end_seen = EndKey(query);
+    const bool has_scales = task_.format.is_quantized();
     Vec maxima = S::Splat(kHidden);
     for (int key = begin; key < end; key += kBlockTokens) {
       float* scores = scores_ + TileInputIndex(size, t, key - begin);
+      const float* scales = scales_[(key - begin) / kBlockTokens].keys;
+      for (int i = 0; has_scales && i < kBlockTokens; i += S::kLanes) {
+        S::Store(S::Load(scores + i) * S::Load(scales + i), scores + i);
+      }
       for (int i = 0; i < std::min(first_seen - key, kBlockTokens); ++i) scores[i] = kHidden;
       for (int i = std::max(end_seen - key, 0); i < kBlockTokens; ++i) scores[i] = kHidden;
       S::ForEach(scores, kBlockTokens, 0, [&](Vec x) { maxima = S::Max(maxima, x); });
@@ -117,10 +138,13 @@ class Attention {
     Vec totals{};
     for (int key = begin; key < end; key += kBlockTokens) {
       float* scores = scores_ + TileInputIndex(size, t, key - begin);
+      const float* scales = scales_[(key - begin) / kBlockTokens].values;
       for (int i = 0; i < kBlockTokens; i += S::kLanes) {
-        const Vec weights = S::Exp(S::Load(scores + i) - shift);
-        S::Store(weights, scores + i);
+        const Vec score = S::Load(scores + i);
+        Vec weights = S::Exp(score - shift);
         totals += weights;
+        if (has_scales) weights *= score == kHidden ? Vec{} : S::Load(scales + i);
+        S::Store(weights, scores + i);
       }
     }
     return {max, S::SumLanes(totals)};
@@ -141,17 +165,18 @@ class Attention {
 
   const AttentionTask& task_;
   const int depth_;
+  const TileMultiplier multiply_;
   Softmax softmax_[kMaxAttentionQueries];
   alignas(64) float queries_[kMaxAttentionQueries * kMaxHeadDim];  // Scaled, as tiles of input.
   alignas(64) float sums_[kMaxAttentionQueries * kMaxHeadDim];     // [query][depth]
   alignas(64) float scores_[kTile * kSpanKeys];                    // One tile of input.
   alignas(64) float span_sums_[kTile * kMaxHeadDim];               // [token][depth]
+  alignas(64) KvScales scales_[kSpanKeys / kBlockTokens];          // Those of scores_.
 };
 
 template <typename Isa>
 void Attend(const AttentionTask& task) {
-  if (task.format.dtype == DType::kFloat32) return Attention<Isa, DType::kFloat32>(task).Run();
-  Attention<Isa, DType::kBFloat16>(task).Run();
+  Attention<Isa>(task).Run();
 }
 
 }  // namespace lockstep

@@ -54,7 +54,8 @@ struct AttentionTask {
   int window;  // Keys seen, the query's own included.
 
   // Block b is at first_page + pages[b % num_pages] * page_bytes. Values past the last position in
-  // a block must be finite, since they are multiplied by zero.
+  // a block must be finite, since they are multiplied by zero; codes always are, and the scales
+  // there may be anything.
   KvBlockFormat format;
   std::byte* first_page;
   int64_t page_bytes;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "kernels/cpu/kv_store.h"
 #include "kernels/cpu/quantized_matrix.h"
 #include "kernels/quantized_rows.h"
 #include "kernels/random.h"
@@ -72,7 +73,8 @@ class Probe {
       }
     }
     QuantizedMatMuls();
-    for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) Attend(dtype);
+    for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) Attend({dtype, kWidth});
+    for (const Codes codes : {Codes::kInt8, Codes::kFp8}) Attend({DType::kBFloat16, kWidth, codes});
     RowKernels();
     return std::move(outputs_);
   }
@@ -124,10 +126,15 @@ class Probe {
   }
 
   // The queries' windows straddle a span, and go round the ring of pages.
-  void Attend(DType dtype) {
-    const KvBlockFormat format = {dtype, kWidth};
+  void Attend(const KvBlockFormat& format) {
     constexpr std::array<int32_t, 3> kPages = {2, 0, 1};
-    std::vector<std::byte> cache = RandomElements(dtype, kPages.size() * 2 * kBlockTokens * kWidth);
+    std::vector<std::byte> cache(kPages.size() * format.bytes());
+    for (int key = 0; key < std::ssize(kPages) * kBlockTokens; ++key) {
+      std::array<float, 2 * kWidth> both;
+      for (int i = 0; i < 2 * kWidth; ++i) both[i] = RandomValue(1, key * 2 * kWidth + i);
+      StoreKv(format, both.data(), &both[kWidth], &cache[key / kBlockTokens * format.bytes()],
+              key % kBlockTokens);
+    }
     float* out = Output(kMostTokens * kWidth);
     std::array<AttentionTask::Query, kMostTokens> queries;
     for (int i = 0; i < kMostTokens; ++i) queries[i] = {rows_[i], 250 + i, out + i * kWidth};

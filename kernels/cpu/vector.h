@@ -5,7 +5,7 @@
 //   kTileTokens           the most tokens that a matmul keeps in registers
 //   kAccumulators         the registers that it may fill with sums
 //   Fma(a, b, c)          a * b + c
-//   LoadFloat16(p), LoadUint16(p), LoadUint8(p)   widen kLanes elements
+//   LoadFloat16(p), LoadUint16(p), LoadUint8(p), LoadInt8(p)   widen kLanes elements
 //   Lookup(table, a, out) out[i] = the table's values for the low nibble of byte i of each lane
 //   DotBFloat16(a, b, c)  optional: c plus the products of each lane's two bf16 halves
 //

@@ -3,6 +3,7 @@
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/attention_loop.h"
 #include "kernels/cuda/common.h"
+#include "kernels/cuda/kv_cache.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -55,10 +56,10 @@ LOCKSTEP_DEVICE void StoreZeros(const Queries& queries, Matrix out) {
 
 constexpr int kPrefillQueries = kAttentionWarps * kWarpQueries;
 
-template <int kDim>
-using PrefillShape = AttentionShape<kDim, kDim == 256 ? 32 : 64, 3, true>;
+template <typename Element, int kDim>
+using PrefillShape = AttentionShape<Element, kDim, kDim == 256 ? 32 : 64, 3, true>;
 
-template <int kDim>
+template <typename Element, int kDim>
 __global__ void __launch_bounds__(kAttentionThreads, kDim == 64 ? 3 : 2)
     PrefillKernel(const FastParams params) {
   const AttentionParams& p = params.attention;
@@ -69,7 +70,7 @@ __global__ void __launch_bounds__(kAttentionThreads, kDim == 64 ? 3 : 2)
   if (queries.first_input.slot < 0) return StoreZeros<kDim>(queries, p.out);
 
   const int first_query = WarpIndex() * kWarpQueries;
-  WarpAttention<PrefillShape<kDim>> warp;
+  WarpAttention<PrefillShape<Element, kDim>> warp;
   warp.Run(p, queries, first_query,
            VisibleKeys(queries.Position(0), queries.Position(queries.size() - 1), p.window));
 
@@ -85,15 +86,16 @@ __global__ void __launch_bounds__(kAttentionThreads, kDim == 64 ? 3 : 2)
   }
 }
 
-template <int kDim>
+template <typename Element, int kDim>
 void LaunchPrefill(const AttentionParams& p, Stream stream) {
   const FastParams params(p, kMaxTileRows, kPrefillQueries);
-  Launch(PrefillKernel<kDim>, params.num_runs(), kAttentionThreads,
-         PrefillShape<kDim>::kSharedBytes, stream, params);
+  Launch(PrefillKernel<Element, kDim>, params.num_runs(), kAttentionThreads,
+         PrefillShape<Element, kDim>::kSharedBytes, stream, params);
 }
 
 // Decode: the grid's y splits a sequence's keys among blocks, and each block splits its own among
-// its warps, which never wait for each other. All of its 64 KB ring but one buffer is in flight.
+// its warps, which never wait for each other. All of its ring, mostly 64 KB, but one buffer is in
+// flight.
 
 constexpr int kDecodeStepKeys = 64;
 constexpr int kMaxSplits = 64;  // One block merges them all.
@@ -101,8 +103,9 @@ constexpr int kMaxSplits = 64;  // One block merges them all.
 constexpr int kMaxUnsplitSteps = 4;
 constexpr int kMinSplitSteps = 2;
 
-template <int kDim>
-using DecodeShape = AttentionShape<kDim, kDecodeStepKeys, 512 / kDim, false>;
+template <typename Element, int kDim>
+using DecodeShape = AttentionShape<Element, kDim, kDecodeStepKeys,
+                                   std::min<int>(1024 / (kDim * sizeof(Element)), 8), false>;
 
 // Attention over some of the keys, for a quad of one query's outputs.
 struct PartialQuad {
@@ -175,10 +178,10 @@ LOCKSTEP_DEVICE bool ArrivesLast(int* arrivals, int count, bool& shared_answer) 
   return shared_answer;
 }
 
-template <int kDim>
+template <typename Element, int kDim>
 __global__ void __launch_bounds__(kAttentionThreads, kDim == 64 ? 3 : 2)
     DecodeKernel(const FastParams params) {
-  using Shape = DecodeShape<kDim>;
+  using Shape = DecodeShape<Element, kDim>;
   const AttentionParams& p = params.attention;
   const int run = static_cast<int>(blockIdx.x);
   const int split = static_cast<int>(blockIdx.y);
@@ -251,13 +254,13 @@ int MaxSplits(const AttentionParams& p, int num_runs) {
                                kMaxSplitBlocks / num_runs, kMaxSplits}));
 }
 
-template <int kDim>
+template <typename Element, int kDim>
 void LaunchDecode(const AttentionParams& p, Stream stream) {
-  constexpr size_t kSharedBytes = DecodeShape<kDim>::kSharedBytes;
+  constexpr size_t kSharedBytes = DecodeShape<Element, kDim>::kSharedBytes;
   static_assert(sizeof(DecodeResults<kDim>) <= kSharedBytes);
   static_assert(sizeof(DecodeScratch<kDim>) == DecodeScratchBytes(kDim));
   const FastParams params(p, 1, kWarpQueries);
-  Launch(DecodeKernel<kDim>, dim3(params.num_runs(), MaxSplits(p, params.num_runs())),
+  Launch(DecodeKernel<Element, kDim>, dim3(params.num_runs(), MaxSplits(p, params.num_runs())),
          kAttentionThreads, kSharedBytes, stream, params);
 }
 
@@ -271,7 +274,7 @@ struct PageScores {
   float weights[kBlockTokens];
 };
 
-template <typename T>
+template <typename T, typename Element>
 LOCKSTEP_DEVICE void AttendPlainly(const AttentionParams& p, int row, int head, PageScores& page) {
   static_assert(kBlockTokens == kWarpSize);
   const int head_dim = p.heads.head_dim;
@@ -288,14 +291,16 @@ LOCKSTEP_DEVICE void AttendPlainly(const AttentionParams& p, int row, int head, 
   float sum_of_weights = 0;
   for (int first = visible.begin / kBlockTokens * kBlockTokens; first < visible.end;
        first += kBlockTokens) {
-    const T* keys = KeyOf<T>(p.cache, input.slot, kv_head, first);
-    const T* values = keys + kBlockTokens * width;
+    Element* keys = KeyOf<Element>(p.cache, input.slot, kv_head, first);
+    const Element* values = keys + kBlockTokens * width;
     const Range seen = {max(visible.begin - first, 0), min(visible.end - first, kBlockTokens)};
 
     float score = 0;
     if (seen.contains(lane)) {
-      for (int i = 0; i < head_dim; ++i)
-        score += ToFloat(query[i]) * ToFloat(keys[lane * width + i]);
+      for (int i = 0; i < head_dim; ++i) {
+        score += ToFloat(query[i]) * ReadKv(p.cache.codes, keys + lane * width, i);
+      }
+      if constexpr (kIsQuantized<Element>) score *= ScaleOf(keys, first, width)[lane];
     }
     page.scores[lane] = score * p.scale;
     __syncwarp();
@@ -316,7 +321,9 @@ LOCKSTEP_DEVICE void AttendPlainly(const AttentionParams& p, int row, int head, 
       float output = 0;
 #pragma unroll 4
       for (int k = seen.begin; k < seen.end; ++k) {
-        output += page.weights[k] * ToFloat(values[k * width + column]);
+        float value = ReadKv(p.cache.codes, values + k * width, column);
+        if constexpr (kIsQuantized<Element>) value *= ScaleOf(keys, first, width)[kBlockTokens + k];
+        output += page.weights[k] * value;
       }
       outputs[i] = outputs[i] * shrink + output;
     }
@@ -331,20 +338,32 @@ LOCKSTEP_DEVICE void AttendPlainly(const AttentionParams& p, int row, int head, 
   }
 }
 
-template <typename T>
+template <typename T, typename Element>
 __global__ void PlainKernel(const AttentionParams p) {
   const QueryTile tile = p.tiles[blockIdx.x];
   PageScores& page = (&SharedMemory<PageScores>())[WarpIndex()];
   for (int i = WarpIndex(); i < tile.num_rows; i += NumThreads() / kWarpSize) {
-    AttendPlainly<T>(p, tile.first_row + i, static_cast<int>(blockIdx.y), page);
+    AttendPlainly<T, Element>(p, tile.first_row + i, static_cast<int>(blockIdx.y), page);
   }
 }
 
 void LaunchPlain(const AttentionParams& p, int num_warps, Stream stream) {
-  VisitElement(p.dtype, [&]<typename T>(T) {
-    Launch(PlainKernel<T>, dim3(p.num_tiles, p.heads.num_heads), num_warps * kWarpSize,
+  VisitKvElement(p.dtype, p.cache, [&]<typename T, typename Element>(T, Element) {
+    Launch(PlainKernel<T, Element>, dim3(p.num_tiles, p.heads.num_heads), num_warps * kWarpSize,
            num_warps * sizeof(PageScores), stream, p);
   });
+}
+
+// Calls launch<Element, kDim>() for the cache's elements and the size of its heads.
+template <typename Launcher>
+void VisitFastShape(const AttentionParams& p, Launcher launch) {
+  const auto visit = [&]<typename Element>(Element) {
+    if (p.heads.head_dim == 64) return launch.template operator()<Element, 64>();
+    if (p.heads.head_dim == 128) return launch.template operator()<Element, 128>();
+    launch.template operator()<Element, 256>();
+  };
+  if (p.cache.codes != Codes::kNone) return visit(KvByte{});
+  visit(BFloat16{});
 }
 
 bool IsFast(Variant variant, const AttentionParams& p) {
@@ -356,17 +375,15 @@ bool IsFast(Variant variant, const AttentionParams& p) {
 void AttendPrefill(Variant variant, const AttentionParams& params, Stream stream) {
   if (params.num_tiles == 0) return;
   if (!IsFast(variant, params)) return LaunchPlain(params, kPlainPrefillWarps, stream);
-  if (params.heads.head_dim == 64) return LaunchPrefill<64>(params, stream);
-  if (params.heads.head_dim == 128) return LaunchPrefill<128>(params, stream);
-  LaunchPrefill<256>(params, stream);
+  VisitFastShape(
+      params, [&]<typename Element, int kDim>() { LaunchPrefill<Element, kDim>(params, stream); });
 }
 
 void AttendDecode(Variant variant, const AttentionParams& params, Stream stream) {
   if (params.num_tiles == 0) return;
   if (!IsFast(variant, params)) return LaunchPlain(params, 1, stream);
-  if (params.heads.head_dim == 64) return LaunchDecode<64>(params, stream);
-  if (params.heads.head_dim == 128) return LaunchDecode<128>(params, stream);
-  LaunchDecode<256>(params, stream);
+  VisitFastShape(
+      params, [&]<typename Element, int kDim>() { LaunchDecode<Element, kDim>(params, stream); });
 }
 
 }  // namespace lockstep::cuda

@@ -3,12 +3,14 @@
 // their outputs in registers.
 #pragma once
 
+#include <algorithm>
 #include <cfloat>
 #include <cmath>
 #include <cstdint>
 
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/common.h"
+#include "kernels/cuda/kv_cache.h"
 
 namespace lockstep::cuda {
 
@@ -49,8 +51,11 @@ struct Queries {
 
 // Shared memory is a ring of kStages buffers, which hold in turn the keys and the values of a step.
 // Either the warps have their own queries and share the step's keys, or the other way round.
-template <int kHeadDim, int kKeysPerStep, int kNumStages, bool kWarpsShareKeys>
+template <typename CacheElement, int kHeadDim, int kKeysPerStep, int kNumStages,
+          bool kWarpsShareKeys>
 struct AttentionShape {
+  using Element = CacheElement;
+  static constexpr bool kHasScales = kIsQuantized<Element>;
   static constexpr int kDim = kHeadDim;
   static constexpr int kStepKeys = kKeysPerStep;
   static constexpr int kStages = kNumStages;
@@ -58,8 +63,9 @@ struct AttentionShape {
 
   static constexpr int kCopyKeys = kStepKeys / kAttentionWarps;  // What one warp fetches.
   static constexpr int kWarpKeys = kSharesKeys ? kStepKeys : kCopyKeys;
-  static constexpr int kRowChunks = kDim / 8;  // Of 16 bytes.
-  static constexpr int kBufferChunks = kStepKeys * kRowChunks;
+  static constexpr int kRowChunks = kDim * sizeof(Element) / 16;  // Of 16 bytes.
+  // Keys that are codes are followed by their scales, and then by those of their values.
+  static constexpr int kBufferChunks = kStepKeys * kRowChunks + (kHasScales ? kStepKeys / 2 : 0);
 
   // Of a query's slices of 16 elements, those for which there are no registers follow the ring.
   static constexpr int kParkedSlices = kDim == 256 ? 8 : 0;
@@ -74,6 +80,9 @@ struct AttentionShape {
   static LOCKSTEP_DEVICE uint4* Buffer(int stage) {
     return &SharedMemory<uint4>() + stage * kBufferChunks;
   }
+  static LOCKSTEP_DEVICE float* Scales(uint4* keys) {
+    return reinterpret_cast<float*>(keys + kStepKeys * kRowChunks);
+  }
   static LOCKSTEP_DEVICE uint4& Parked(int slice) {
     return Buffer(kStages)[(slice - kHeldSlices) * kAttentionThreads + ThreadIndex()];
   }
@@ -82,14 +91,14 @@ struct AttentionShape {
   static LOCKSTEP_DEVICE int FirstStep(Range keys) { return keys.begin / kCopyKeys * kCopyKeys; }
 
   // Where a chunk lies in a buffer. Each 128 bytes are permuted by the row, so that one chunk of
-  // eight rows covers all the banks, as eight chunks of one row do.
+  // eight rows covers all the banks, as eight chunks in a row do.
   static LOCKSTEP_DEVICE int Swizzle(int row, int chunk) {
-    return row * kRowChunks + (chunk ^ (row & 7));
+    return row * kRowChunks + (chunk ^ (kRowChunks == 4 ? row >> 1 & 3 : row & 7));
   }
 };
 
 // Copies `keys` and their values into the ring, ahead of their use. Any other position in a step
-// arrives as zeros: a weight of zero would not cancel a NaN in it.
+// arrives as zeros: a weight of zero would not cancel a NaN in it. Its scales may be anything.
 template <typename Shape>
 class KvStream {
  public:
@@ -104,11 +113,14 @@ class KvStream {
   }
 
   // Each waits for its buffer, and gives up the one before it.
-  LOCKSTEP_DEVICE const uint4* NextKeys() { return Next(Shape::kStages % 2 == 0); }
-  LOCKSTEP_DEVICE const uint4* NextValues() { return Next(Shape::kStages % 2 == 1); }
+  LOCKSTEP_DEVICE uint4* NextKeys() { return Next(Shape::kStages % 2 == 0); }
+  LOCKSTEP_DEVICE uint4* NextValues() { return Next(Shape::kStages % 2 == 1); }
 
  private:
-  LOCKSTEP_DEVICE const uint4* Next(bool fetches_values) {
+  using Element = typename Shape::Element;
+  static constexpr int kRowLanes = std::min(Shape::kRowChunks, 8);  // That copy one row.
+
+  LOCKSTEP_DEVICE uint4* Next(bool fetches_values) {
     WaitForCopies<Shape::kStages - 2>();
     if (Shape::kSharesKeys) {
       __syncthreads();
@@ -125,18 +137,20 @@ class KvStream {
       const int first = step_ + first_row;
       if (!values) {
         const bool has_page = first < keys_.end;
-        source_ = has_page ? KeyOf<BFloat16>(cache_, slot_, kv_head_, first)
-                           : reinterpret_cast<const BFloat16*>(cache_.first_page);
+        source_ = has_page ? KeyOf<Element>(cache_, slot_, kv_head_, first)
+                           : reinterpret_cast<Element*>(cache_.first_page);
+        if constexpr (Shape::kHasScales) FetchScales(first_row, has_page);
       }
-      const int chunk = LaneIndex() % 8;
-      const auto* source = reinterpret_cast<const uint4*>(source_) + chunk +
-                           (LaneIndex() / 8 + (values ? kBlockTokens : 0)) * Shape::kRowChunks;
+      const int chunk = LaneIndex() % kRowLanes;
+      const auto* source =
+          reinterpret_cast<const uint4*>(source_) + chunk +
+          (LaneIndex() / kRowLanes + (values ? kBlockTokens : 0)) * Shape::kRowChunks;
       uint4* target = Shape::Buffer(stage_) + first_row * Shape::kRowChunks;
 #pragma unroll
-      for (int rows = 0; rows < Shape::kCopyKeys; rows += 4) {
-        const int row = rows + LaneIndex() / 8;
+      for (int rows = 0; rows < Shape::kCopyKeys; rows += kWarpSize / kRowLanes) {
+        const int row = rows + LaneIndex() / kRowLanes;
 #pragma unroll
-        for (int chunks = 0; chunks < Shape::kRowChunks; chunks += 8) {
+        for (int chunks = 0; chunks < Shape::kRowChunks; chunks += kRowLanes) {
           CopyAsync(target + Shape::Swizzle(row, chunk) + chunks,
                     source + rows * Shape::kRowChunks + chunks, keys_.contains(first + row));
         }
@@ -147,13 +161,23 @@ class KvStream {
     stage_ = stage_ == Shape::kStages - 1 ? 0 : stage_ + 1;
   }
 
+  // Even lanes take four scales of keys each, and odd lanes four of values.
+  LOCKSTEP_DEVICE void FetchScales(int first_row, bool has_page) {
+    const int half = LaneIndex() % 2;
+    const int row = LaneIndex() / 2 * 4;
+    if (row >= Shape::kCopyKeys) return;
+    CopyAsync(Shape::Scales(Shape::Buffer(stage_)) + half * Shape::kStepKeys + first_row + row,
+              ScaleOf(source_, step_ + first_row, Shape::kDim) + half * kBlockTokens + row,
+              has_page);
+  }
+
   const KvCache& cache_;
   const int slot_;
   const int kv_head_;
   const Range keys_;
   int step_;       // The first position of the step being fetched.
   int stage_ = 0;  // The buffer being read, which is the next to be filled.
-  const BFloat16* source_ = nullptr;
+  Element* source_ = nullptr;
 };
 
 // One warp's queries. As in the operands of Mma, a lane has part of two of them: `half` 0 and 1.
@@ -175,37 +199,45 @@ class WarpAttention {
         first_query < queries.size() ? VisibleKeys(earliest, latest, p.window) : Range{};
     const Range seen_by_all = VisibleKeys(latest, earliest, p.window);
     const int own_row = Shape::kSharesKeys ? 0 : WarpIndex() * kKeys;
+    const KvWidener widener(p.cache.codes);
     constexpr float kLog2OfE = 1.44269504F;
+    const float scale = p.scale * kLog2OfE * (Shape::kHasScales ? widener.unit() : 1);
 
     for (int step = Shape::FirstStep(keys); step < keys.end; step += Shape::kStepKeys) {
       const Range own = {step + own_row, step + own_row + kKeys};
       const bool is_seen = own.begin < seen_by_any.end && seen_by_any.begin < own.end;
       uint32_t weights[kKeys / 16][4] = {};
 
-      const uint4* step_keys = stream.NextKeys();
+      uint4* step_keys = stream.NextKeys();
       if (is_seen) {
         float scores[kKeys / 8][4] = {};
-        Score(step_keys + own_row * Shape::kRowChunks, scores);
+        const float* scales = Shape::Scales(step_keys) + own_row + Pair();
+        if constexpr (Shape::kHasScales) {
+          ScoreCodes(step_keys + own_row * Shape::kRowChunks, widener, scales, scores);
+        } else {
+          Score(step_keys + own_row * Shape::kRowChunks, scores);
+        }
         if (own.begin < seen_by_all.begin || seen_by_all.end < own.end) {
           Mask(own.begin, positions, p.window, scores);
         }
-        Weigh(scores, p.scale * kLog2OfE, weights);
+        Weigh(scores, scale, scales + Shape::kStepKeys, weights);
       }
 
       const uint4* step_values = stream.NextValues();
-      if (is_seen) AddValues(step_values + own_row * Shape::kRowChunks, weights);
+      if (is_seen) AddValues(step_values + own_row * Shape::kRowChunks, widener, weights);
     }
 
 #pragma unroll
     for (float& sum : sums_) {
       sum += __shfl_xor_sync(kWholeWarp, sum, 1);
       sum += __shfl_xor_sync(kWholeWarp, sum, 2);
+      if constexpr (Shape::kHasScales) sum = __fdividef(sum, widener.unit());
     }
   }
 
   static LOCKSTEP_DEVICE int Query(int half) { return LaneIndex() / 4 + 8 * half; }
 
-  // A key's weight is 2 to the power of its score less the highest.
+  // A key's weight is 2 to the power of its score less the highest, times a constant.
   LOCKSTEP_DEVICE float highest(int half) const { return highest_[half]; }
   LOCKSTEP_DEVICE float sum_of_weights(int half) const { return sums_[half]; }
 
@@ -241,8 +273,8 @@ class WarpAttention {
     }
   }
 
-  // A lane's address within the 16 x 16 elements at (16 * down, 16 * across) of a buffer. All but
-  // four of the sums are constants once the loops are unrolled.
+  // A lane's address within the 16 rows of two chunks at (16 * down, 2 * across) of a buffer. All
+  // but four of the sums are constants once the loops are unrolled.
   static LOCKSTEP_DEVICE int Square(int down, int across, int row, int chunk) {
     return Shape::Swizzle(row, across % 4 * 2 + chunk) + 16 * down * Shape::kRowChunks +
            across / 4 * 8;
@@ -265,6 +297,34 @@ class WarpAttention {
     }
   }
 
+  // A chunk of codes is a whole slice.
+  LOCKSTEP_DEVICE void ScoreCodes(const uint4* keys, KvWidener widener, const float* scales,
+                                  float (&scores)[kKeys / 8][4]) {
+    const int row = LaneIndex() % 8 + LaneIndex() / 16 * 8;
+    const int chunk = LaneIndex() / 8 % 2;
+#pragma unroll
+    for (int d = 0; d < kDim / 32; ++d) {
+      const uint4 slices[2] = {QuerySlice(2 * d), QuerySlice(2 * d + 1)};
+#pragma unroll
+      for (int k = 0; k < kKeys / 16; ++k) {
+        uint32_t b[4];
+        LoadMatrices(b, keys + Square(k, d, row, chunk));
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const uint4 slice = slices[i % 2];
+          const uint32_t a[4] = {slice.x, slice.y, slice.z, slice.w};
+          Mma(scores[2 * k + i / 2], a, widener.Even(b[i]), widener.Odd(b[i]));
+        }
+      }
+    }
+#pragma unroll
+    for (int n = 0; n < kKeys / 8; ++n) {
+      const float2 pair = *reinterpret_cast<const float2*>(scales + 8 * n);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) scores[n][i] *= i % 2 == 0 ? pair.x : pair.y;
+    }
+  }
+
   static LOCKSTEP_DEVICE void Mask(int first_key, const int (&positions)[2], int window,
                                    float (&scores)[kKeys / 8][4]) {
 #pragma unroll
@@ -278,8 +338,9 @@ class WarpAttention {
   }
 
   // The online softmax. fmaxf passes over a NaN, which then reaches the sum through its weight.
+  // The scales of values go on their weights, but for those of hidden keys.
   LOCKSTEP_DEVICE void Weigh(const float (&scores)[kKeys / 8][4], float scale,
-                             uint32_t (&weights)[kKeys / 16][4]) {
+                             const float* value_scales, uint32_t (&weights)[kKeys / 16][4]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float highest = -INFINITY;
@@ -302,25 +363,38 @@ class WarpAttention {
 
 #pragma unroll
       for (int n = 0; n < kKeys / 8; ++n) {
-        const float first = exp2f(fmaf(scores[n][2 * half], scale, -highest));
-        const float second = exp2f(fmaf(scores[n][2 * half + 1], scale, -highest));
+        float first = exp2f(fmaf(scores[n][2 * half], scale, -highest));
+        float second = exp2f(fmaf(scores[n][2 * half + 1], scale, -highest));
         sums_[half] += first + second;
+        if constexpr (Shape::kHasScales) {
+          const float2 pair = *reinterpret_cast<const float2*>(value_scales + 8 * n);
+          if (scores[n][2 * half] != -INFINITY) first *= pair.x;
+          if (scores[n][2 * half + 1] != -INFINITY) second *= pair.y;
+        }
         weights[n / 2][n % 2 * 2 + half] = PackBFloat16(first, second);
       }
     }
   }
 
-  LOCKSTEP_DEVICE void AddValues(const uint4* values, const uint32_t (&weights)[kKeys / 16][4]) {
+  LOCKSTEP_DEVICE void AddValues(const uint4* values, KvWidener widener,
+                                 const uint32_t (&weights)[kKeys / 16][4]) {
     const int row = LaneIndex() % 16;
     const int chunk = LaneIndex() / 16;
 #pragma unroll
     for (int k = 0; k < kKeys / 16; ++k) {
 #pragma unroll
-      for (int d = 0; d < kDim / 16; ++d) {
+      for (int d = 0; d < Shape::kRowChunks / 2; ++d) {
         uint32_t b[4];
         LoadMatricesTransposed(b, values + Square(k, d, row, chunk));
-        Mma(outputs_[2 * d], weights[k], b[0], b[1]);
-        Mma(outputs_[2 * d + 1], weights[k], b[2], b[3]);
+#pragma unroll
+        for (int i = 0; i < 4; i += 2) {
+          if constexpr (Shape::kHasScales) {
+            Mma(outputs_[4 * d + i], weights[k], widener.Even(b[i]), widener.Even(b[i + 1]));
+            Mma(outputs_[4 * d + i + 1], weights[k], widener.Odd(b[i]), widener.Odd(b[i + 1]));
+          } else {
+            Mma(outputs_[2 * d + i / 2], weights[k], b[i], b[i + 1]);
+          }
+        }
       }
     }
   }

@@ -69,15 +69,6 @@ LOCKSTEP_DEVICE T* RowOf(Matrix matrix, int row) {
   return static_cast<T*>(matrix.data) + int64_t{row} * matrix.stride;
 }
 
-// Element 0 of the key at `position`. Its value is kBlockTokens rows further on.
-template <typename T>
-LOCKSTEP_DEVICE T* KeyOf(const KvCache& cache, int slot, int kv_head, int position) {
-  const int entry = position / kBlockTokens % cache.num_entries;
-  const int64_t page = cache.page_table[int64_t{slot} * cache.entries_per_slot + entry];
-  const int row = kv_head * 2 * kBlockTokens + position % kBlockTokens;
-  return reinterpret_cast<T*>(cache.first_page + page * cache.page_bytes) + row * cache.row_width;
-}
-
 LOCKSTEP_DEVICE float WarpSum(float value) {
 #pragma unroll
   for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {

@@ -4,13 +4,14 @@
 // Pointers are to device memory. Whatever changes from one decode step to the next is read from
 // there too, so a launch can be captured in a graph and replayed.
 //
-// Weights, activations and KV are all bf16 or all fp32. Sums are always fp32.
+// Weights, activations and KV are all bf16 or all fp32, unless quantized. Sums are always fp32.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
 #include "kernels/kv_block.h"
+#include "kernels/kv_codes.h"
 #include "kernels/types.h"
 
 struct CUstream_st;
@@ -61,7 +62,8 @@ struct Heads {
 };
 
 // One layer's view of the cache. In a page it has [KV head][keys, values][kBlockTokens][row_width].
-// Positions that a sequence has not written hold anything, NaN included.
+// If those are codes, each head's are followed by their KvScales. Positions that a sequence has not
+// written hold anything, NaN included.
 struct KvCache {
   std::byte* first_page;
   int64_t page_bytes;
@@ -72,6 +74,22 @@ struct KvCache {
   const int32_t* page_table;
   int entries_per_slot;
   int num_entries;
+
+  Codes codes = Codes::kNone;
 };
+
+// An element of a quantized cache: a sign, and the seven bits of an integer's or an E4M3's
+// magnitude. The two then differ by one shift, so each kernel is compiled once for both.
+struct KvByte {
+  uint8_t bits;
+};
+
+constexpr KvByte ToKvByte(Codes codes, float scaled) {
+  return {static_cast<uint8_t>(scaled < 0 ? 0x80 | KvCode(codes, -scaled) : KvCode(codes, scaled))};
+}
+
+// Where a column lies in a row of codes. Each 16 interleave their halves, so that the even bytes
+// that ldmatrix gives a lane are its part of one operand, and the odd ones its part of the next.
+constexpr int KvCodeIndex(int column) { return column / 16 * 16 + column % 8 * 2 + column / 8 % 2; }
 
 }  // namespace lockstep::cuda

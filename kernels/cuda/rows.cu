@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/common.h"
+#include "kernels/cuda/kv_cache.h"
 #include "kernels/cuda/rows.h"
 
 namespace lockstep::cuda {
@@ -81,10 +82,65 @@ LOCKSTEP_DEVICE void SineAndCosine(float angle, float& sine, float& cosine) {
   sincospif(2 * static_cast<float>(turns - rint(turns)), &sine, &cosine);
 }
 
+// One head, by a whole warp, as in the next two functions.
+template <typename T, typename Out>
+LOCKSTEP_DEVICE void Rotate(const RotateParams& p, const T* source, const float* norm, int position,
+                            Out* target) {
+  const int half = p.heads.head_dim / 2;
+  float scale = p.rope_scale;
+  if (norm) {
+    float squares = 0;
+    for (int i = LaneIndex(); i < half; i += kWarpSize) {
+      squares += SumOfSquares({ToFloat(source[i]), ToFloat(source[half + i]), 0, 0});
+    }
+    scale *= InverseRms(WarpSum(squares), p.heads.head_dim, p.epsilon);
+  }
+
+  for (int i = LaneIndex(); i < half; i += kWarpSize) {
+    const float first = ToFloat(source[i]) * (norm ? scale * norm[i] : scale);
+    const float second = ToFloat(source[half + i]) * (norm ? scale * norm[half + i] : scale);
+    float sine;
+    float cosine;
+    SineAndCosine(static_cast<float>(position) * p.frequencies[i], sine, cosine);
+    Store(first * cosine - second * sine, target + i);
+    Store(second * cosine + first * sine, target + half + i);
+  }
+}
+
+// In shared memory. The stages go back and forth between its rows.
+using MixingRows = float[2][kMaxHeadDim];
+
+// Mixes the first row, and returns the one that has the result.
+LOCKSTEP_DEVICE const float* MixChannels(int head_dim, MixingRows& rows) {
+  const int num_stages = NumMixingStages(head_dim);
+  __syncwarp();
+  for (int stage = 0; stage < num_stages; ++stage) {
+    for (int pair = LaneIndex(); pair < head_dim / 2; pair += kWarpSize) {
+      MixPair(rows[stage % 2], pair, head_dim / 2, rows[1 - stage % 2]);
+    }
+    __syncwarp();
+  }
+  return rows[num_stages % 2];
+}
+
+template <typename T>
+LOCKSTEP_DEVICE void Quantize(Codes codes, const T* x, int head_dim, KvByte* out,
+                              float* out_scale) {
+  uint32_t greatest = 0;
+  for (int i = LaneIndex(); i < head_dim; i += kWarpSize) {
+    greatest = max(greatest, MagnitudeBits(ToFloat(x[i])));
+  }
+  const float scale = KvScale(codes, __reduce_max_sync(kWholeWarp, greatest));
+  if (LaneIndex() == 0) *out_scale = scale;
+  for (int i = LaneIndex(); i < head_dim; i += kWarpSize) {
+    out[KvCodeIndex(i)] = ToKvByte(codes, __fdividef(ToFloat(x[i]), scale));
+  }
+}
+
 // A warp for each query head and each KV head of a row.
 constexpr int kRotateWarps = 4;
 
-template <typename T>
+template <typename T, typename Element>
 __global__ void RotateKernel(const RotateParams p) {
   const int row = static_cast<int>(blockIdx.x);
   const int head = static_cast<int>(blockIdx.y) * kRotateWarps + WarpIndex();
@@ -96,33 +152,26 @@ __global__ void RotateKernel(const RotateParams p) {
   T* qkv = RowOf<T>(p.qkv, row);
   const bool is_query = kv_head < 0;
   T* source = is_query ? qkv + head * head_dim : qkv + p.heads.first_key() + kv_head * head_dim;
-  T* target = is_query ? source : KeyOf<T>(p.cache, input.slot, kv_head, input.position);
-
   const float* norm = is_query ? p.query_norm : p.key_norm;
-  const int half = head_dim / 2;
-  float scale = p.rope_scale;
-  if (norm) {
-    float squares = 0;
-    for (int i = LaneIndex(); i < half; i += kWarpSize) {
-      squares += SumOfSquares({ToFloat(source[i]), ToFloat(source[half + i]), 0, 0});
+  Element* key = is_query ? nullptr : KeyOf<Element>(p.cache, input.slot, kv_head, input.position);
+  const int to_value = kBlockTokens * p.cache.row_width;
+  const T* value = qkv + (p.heads.first_value() + kv_head * head_dim);
+
+  if constexpr (kIsQuantized<Element>) {
+    MixingRows& rows = (&SharedMemory<MixingRows>())[WarpIndex()];
+    Rotate(p, source, norm, input.position, rows[0]);
+    const float* mixed = MixChannels(head_dim, rows);
+    if (is_query) {
+      for (int i = LaneIndex(); i < head_dim; i += kWarpSize) Store(mixed[i], source + i);
+      return;
     }
-    scale *= InverseRms(WarpSum(squares), head_dim, p.epsilon);
-  }
-
-  for (int i = LaneIndex(); i < half; i += kWarpSize) {
-    const float first = ToFloat(source[i]) * (norm ? scale * norm[i] : scale);
-    const float second = ToFloat(source[half + i]) * (norm ? scale * norm[half + i] : scale);
-    float sine;
-    float cosine;
-    SineAndCosine(static_cast<float>(input.position) * p.frequencies[i], sine, cosine);
-    Store(first * cosine - second * sine, target + i);
-    Store(second * cosine + first * sine, target + half + i);
-  }
-
-  if (is_query) return;
-  const T* value = qkv + p.heads.first_value() + kv_head * head_dim;
-  for (int i = LaneIndex(); i < head_dim; i += kWarpSize) {
-    target[kBlockTokens * p.cache.row_width + i] = value[i];
+    float* scale = ScaleOf(key, input.position, p.cache.row_width);
+    Quantize(p.cache.codes, mixed, head_dim, key, scale);
+    Quantize(p.cache.codes, value, head_dim, key + to_value, scale + kBlockTokens);
+  } else {
+    Rotate(p, source, norm, input.position, is_query ? source : key);
+    if (is_query) return;
+    for (int i = LaneIndex(); i < head_dim; i += kWarpSize) key[to_value + i] = value[i];
   }
 }
 
@@ -152,9 +201,10 @@ void AddNorm(const AddNormParams& params, Stream stream) {
 
 void RotateAndCache(const RotateParams& params, Stream stream) {
   const int num_warps = params.heads.num_heads + params.heads.num_kv_heads;
-  VisitElement(params.dtype, [&]<typename T>(T) {
-    Launch(RotateKernel<T>, dim3(params.num_rows, CeilDiv(num_warps, kRotateWarps)),
-           kRotateWarps * kWarpSize, 0, stream, params);
+  VisitKvElement(params.dtype, params.cache, [&]<typename T, typename Element>(T, Element) {
+    Launch(RotateKernel<T, Element>, dim3(params.num_rows, CeilDiv(num_warps, kRotateWarps)),
+           kRotateWarps * kWarpSize, kIsQuantized<Element> ? kRotateWarps * sizeof(MixingRows) : 0,
+           stream, params);
   });
 }
 

@@ -36,7 +36,7 @@ struct AddNormParams {
 void AddNorm(const AddNormParams& params, Stream stream);
 
 // Normalizes and rotates each query and key; leaves the queries in place, and puts the keys and the
-// values in the cache.
+// values in the cache. If that is quantized, it also mixes queries and keys, as kv_codes.h says.
 struct RotateParams {
   DType dtype;
   const RowInput* rows;

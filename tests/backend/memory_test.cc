@@ -22,10 +22,12 @@ using enum absl::StatusCode;
 constexpr int64_t kMiB = 1 << 20;
 constexpr int64_t kMoreThanAnyHost = int64_t{1} << 44;
 constexpr int64_t kPageBytes = 64 << 10;
+constexpr int64_t kQuantizedPageBytes = 9 * 4352;  // No multiple of the system's pages.
 
-std::unique_ptr<KvMemory> Reserve(int64_t ceiling_bytes, int64_t swap_bytes = 0) {
+std::unique_ptr<KvMemory> Reserve(int64_t ceiling_bytes, int64_t swap_bytes = 0,
+                                  int64_t page_bytes = kPageBytes) {
   return KvMemory::Reserve(
-             {.page_bytes = kPageBytes,
+             {.page_bytes = page_bytes,
               .ledger = {.kv_ceiling_bytes = ceiling_bytes, .swap_bytes = swap_bytes}})
       .value();
 }
@@ -65,6 +67,20 @@ TEST(KvMemory, JustTheCommittedPartIsResidentAndKeepsItsContents) {
     EXPECT_EQ(ResidentBytesOf(*memory, 64 * kMiB), bytes);
     EXPECT_EQ(memory->pages()[kPageBytes - 1], std::byte{7});
   }
+}
+
+TEST(KvMemory, TakesPagesThatEndWithinTheSystems) {
+  ThreadPool pool(2);
+  const auto memory = Reserve(5 * kQuantizedPageBytes, 0, kQuantizedPageBytes);
+  ASSERT_OK(memory->Grow(5 * kQuantizedPageBytes, pool));
+  std::fill_n(memory->pages() + 4 * kQuantizedPageBytes, kQuantizedPageBytes, std::byte{7});
+  memory->Copy({{{PageCopy::Route::kWithinCache, 4, 0}}}, pool);
+  memory->Shrink(kQuantizedPageBytes);
+  EXPECT_EQ(ResidentBytesOf(*memory, 5 * kQuantizedPageBytes),
+            RoundUp<int64_t>(kQuantizedPageBytes, getpagesize()));
+  ASSERT_OK(memory->Grow(2 * kQuantizedPageBytes, pool));
+  EXPECT_EQ(std::count(memory->pages(), memory->pages() + kQuantizedPageBytes, std::byte{7}),
+            kQuantizedPageBytes);
 }
 
 TEST(KvMemory, PagesThatWereGivenBackAreOutOfReach) {

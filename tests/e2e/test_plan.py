@@ -80,6 +80,16 @@ def test_halving_the_context_halves_the_cache():
     assert half["kv_floor_bytes"] == half["kv_ceiling_bytes"] == 4 * GIB
 
 
+@pytest.mark.parametrize(
+    ("word", "name", "vector_bytes"),
+    [("bfloat16", "bfloat16", 256), ("int8", "int8", 132), ("fp8_e4m3", "fp8", 132)],
+)
+def test_the_type_of_the_cache_sets_its_size(word, name, vector_bytes):
+    planned = plan(LLAMA, "--gpu", "H100", "--max-model-len", 65536, "--kv-cache-dtype", word)
+    assert planned["kv_cache_dtype"] == name
+    assert planned["ranks"][0]["kv_floor_bytes"] == 65536 * 32 * 8 * 2 * vector_bytes
+
+
 def test_a_command_line_of_serve_can_be_planned():
     flags = ("--host", "127.0.0.1", "--grpc-port", 1, "--served-model-name", "a")
     assert plan(TINY, *flags)["ranks"] == plan(TINY)["ranks"]
@@ -122,6 +132,7 @@ def test_what_is_less_than_asked_for_is_said_aloud():
         ("--gpu L4 --gpu-memory 24G", "--gpu and --gpu-memory"),
         ("--gpu L4 --device cpu", "--gpu describes GPUs, and --device cpu"),
         ("--gpu-memory 1G,2G -np 3", "-np is 3, but --gpu-memory lists 2"),
+        ("--kv-cache-dtype fp8_e5m2", "fp8_e5m2 not in {auto,bfloat16,fp8,fp8_e4m3,int8}"),
         ("--gpu T4", "sm_75"),
         ("--gpu L4,", "A100-40GB"),
         ("--gpu-memory 40", "24GiB"),

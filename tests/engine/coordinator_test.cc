@@ -77,12 +77,11 @@ Outcome Serve(const fs::path& folder, const EngineOptions& options, int num_rank
   return outcome;
 }
 
-class Invariance : public testing::TestWithParam<std::string> {};
-
-TEST_P(Invariance, AnAnswerIsTheSameWhateverBecomesOfItsKv) {
-  const fs::path folder = Fixture("models") / GetParam();
+void ExpectTheSameAnswers(const std::string& model, KvDType kv_dtype) {
+  const fs::path folder = Fixture("models") / model;
   const std::vector<Request> requests = MixedRequests(32);
   const auto serve = [&](EngineOptions options) {
+    options.kv_cache_dtype = kv_dtype;
     options.max_model_len = 384;
     return Serve(folder, options, 2, requests);
   };
@@ -103,7 +102,7 @@ TEST_P(Invariance, AnAnswerIsTheSameWhateverBecomesOfItsKv) {
   EXPECT_EQ(alone.load.num_cached_tokens, 0);
   EXPECT_EQ(elastic.answers[21].num_cached_tokens, 160);  // The whole blocks of 170 tokens.
   EXPECT_EQ(elastic.answers[28].num_cached_tokens, 0);    // It scores its prompt.
-  if (GetParam() != "mistral") {  // All its layers slide, so no request outgrows its first pages.
+  if (model != "mistral") {  // All its layers slide, so no request outgrows its first pages.
     EXPECT_GT(recomputed.load.num_preemptions, 0);
     EXPECT_GT(swapped.load.num_swaps, 0);
   }
@@ -115,6 +114,17 @@ TEST_P(Invariance, AnAnswerIsTheSameWhateverBecomesOfItsKv) {
       ASSERT_EQ(Numbers(other->answers[i]), Numbers(alone.answers[i])) << "request " << i;
     }
   }
+}
+
+class Invariance : public testing::TestWithParam<std::string> {};
+
+TEST_P(Invariance, AnAnswerIsTheSameWhateverBecomesOfItsKv) {
+  ExpectTheSameAnswers(GetParam(), KvDType::kAuto);
+}
+
+TEST(QuantizedKv, AnAnswerIsTheSameWhateverBecomesOfIt) {
+  ExpectTheSameAnswers("qwen2", KvDType::kInt8);  // Some of its layers slide.
+  ExpectTheSameAnswers("llama3", KvDType::kFp8);
 }
 
 INSTANTIATE_TEST_SUITE_P(Family, Invariance, testing::ValuesIn(TinyModels()),
@@ -156,11 +166,15 @@ TEST(Coordinator, NonFiniteLogitsFailOnlyTheirOwnRequest) {
   // One at a time, so that the second inherits the pages that the first filled with NaNs.
   const Request sound = {.prompt = {5, 6}, .max_tokens = 8, .sampling = {.temperature = 0}};
   const Request poisoned = {.prompt = {5, 0, 6, 7, 8, 9}, .max_tokens = 8};
-  const auto answers = Serve(copy.path(), {.max_num_seqs = 1}, 2, {sound, poisoned, sound}).answers;
-  EXPECT_THAT(answers[1].error, FailsWith(kInternal, "not finite"));
-  EXPECT_THAT(answers[1].output, testing::IsEmpty());
-  EXPECT_EQ(answers[2].finish, FinishReason::kLength);
-  EXPECT_EQ(Numbers(answers[2]), Numbers(answers[0]));
+  for (const KvDType dtype : {KvDType::kAuto, KvDType::kInt8, KvDType::kFp8}) {
+    const auto answers = Serve(copy.path(), {.kv_cache_dtype = dtype, .max_num_seqs = 1}, 2,
+                               {sound, poisoned, sound})
+                             .answers;
+    EXPECT_THAT(answers[1].error, FailsWith(kInternal, "not finite"));
+    EXPECT_THAT(answers[1].output, testing::IsEmpty());
+    EXPECT_EQ(answers[2].finish, FinishReason::kLength);
+    EXPECT_EQ(Numbers(answers[2]), Numbers(answers[0]));
+  }
 }
 
 TEST(Coordinator, CancelsAndStopsWithTypedErrors) {

@@ -4,11 +4,17 @@
 #include <vector>
 
 #include "kernels/sampling.h"
+#include "worker/plan/options.h"
 
 namespace lockstep {
 
 // Sums in another order differ by fp32 rounding, which grows through the layers to some 5e-5.
 inline constexpr double kFloat32Tolerance = 2e-4;
+
+// How much coarser than bf16 a quantized cache rounds. E4M3 has four bits fewer. The step of int8
+// is 1/127 of a vector's largest element, some three deviations; that of bf16 averages 1/174 of
+// each.
+constexpr double TimesCoarserThanBFloat16(KvDType dtype) { return dtype == KvDType::kFp8 ? 16 : 4; }
 
 class Errors {
  public:

@@ -42,10 +42,14 @@ void ScoreEverything(Rank& rank, RecordedLogits& recorded) {
 }
 
 RecordedLogits CompareWithReference(const fs::path& folder, int num_ranks,
-                                    Precision precision = Precision::kFloat32) {
+                                    Precision precision = Precision::kFloat32,
+                                    KvDType kv_dtype = KvDType::kAuto) {
   RecordedLogits recorded(folder);
-  const EngineOptions options = {
-      .precision = precision, .threads = 1, .max_num_seqs = 1, .max_num_batched_tokens = 48};
+  const EngineOptions options = {.precision = precision,
+                                 .kv_cache_dtype = kv_dtype,
+                                 .threads = 1,
+                                 .max_num_seqs = 1,
+                                 .max_num_batched_tokens = 48};
   WithRanks(folder, options, num_ranks, [&](Rank& rank) { ScoreEverything(rank, recorded); });
   return recorded;
 }
@@ -80,6 +84,22 @@ TEST_P(Reference, InBFloat16IsAsCloseAsTransformers) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Family, Reference, testing::ValuesIn(TinyModels()),
+                         [](const auto& test) { return test.param; });
+
+class QuantizedKv : public Reference {};
+
+// transformers in bf16 rounds its cache and all else, so it bounds what rounding a cache does.
+TEST_P(QuantizedKv, IsAsCloseAsItsRoundingAllows) {
+  for (const KvDType dtype : {KvDType::kInt8, KvDType::kFp8}) {
+    const RecordedLogits recorded = CompareWithReference(folder(), 2, Precision::kFloat32, dtype);
+    EXPECT_GT(recorded.ours().mean(), kFloat32Tolerance);
+    EXPECT_LE(recorded.ours().mean(),
+              TimesCoarserThanBFloat16(dtype) * recorded.theirs_in_bfloat16().mean());
+  }
+}
+
+// Sliding windows with normed keys and with biased ones, and a head size that is no power of two.
+INSTANTIATE_TEST_SUITE_P(Family, QuantizedKv, testing::Values("gemma3_text", "qwen2", "llama_bias"),
                          [](const auto& test) { return test.param; });
 
 // The tolerance is tight: each of these small faults is far outside it.

@@ -380,60 +380,6 @@ TEST_P(Kernels, RoundingAnInputHidesNoOverflow) {
   }
 }
 
-TEST_P(Kernels, AttentionOverShuffledPages) {
-  struct Case {
-    DType dtype;
-    int head_dim, first_position, window;
-    float scale;
-  };
-  for (const auto& [dtype, head_dim, first_position, window, scale] :
-       {Case{DType::kBFloat16, 64, 0, 1000, 0.5F}, Case{DType::kFloat32, 24, 500, 1000, 1},
-        Case{DType::kBFloat16, 128, 250, 5, 0.3F}, Case{DType::kBFloat16, 256, 510, 260, 0.2F},
-        Case{DType::kFloat32, 64, 300, 1000, 30}}) {  // The last is nearly one-hot.
-    constexpr int kQueries = 41;
-    const int num_keys = first_position + kQueries;
-    std::vector<float> keys = Random(num_keys * head_dim);
-    std::vector<float> values = Random(num_keys * head_dim);
-    std::ranges::transform(keys, keys.begin(), RoundToBFloat16);
-    std::ranges::transform(values, values.begin(), RoundToBFloat16);
-
-    const KvBlockFormat format = {dtype, head_dim};
-    std::vector<int32_t> pages(CeilDiv(num_keys, kBlockTokens));
-    std::iota(pages.begin(), pages.end(), 0);
-    std::ranges::shuffle(pages, random_);
-    std::vector<std::byte> cache(pages.size() * format.bytes());
-    for (int key = 0; key < num_keys; ++key) {
-      std::byte* block = &cache[pages[key / kBlockTokens] * format.bytes()];
-      const int token = key % kBlockTokens;
-      PackRows(&keys[key * head_dim], DType::kFloat32, 1, head_dim, format.Keys(block), token);
-      PackColumn(&values[key * head_dim], head_dim, format.Values(block), token);
-    }
-
-    const std::vector<float> vectors = Random(kQueries * head_dim);
-    std::vector<float> out(vectors.size());
-    std::vector<AttentionTask::Query> queries;
-    for (int i = 0; i < kQueries; ++i) {
-      queries.push_back({&vectors[i * head_dim], first_position + i, &out[i * head_dim]});
-    }
-    kernels_.attend({queries.data(), kQueries, scale, window, format, cache.data(), format.bytes(),
-                     pages.data(), static_cast<int>(pages.size())});
-
-    for (const auto& [vector, position, result] : queries) {
-      std::vector<double> expected(head_dim);
-      double total = 0;
-      for (int key = std::max(position + 1 - window, 0); key <= position; ++key) {
-        const double weight = std::exp(
-            scale * std::inner_product(vector, vector + head_dim, &keys[key * head_dim], 0.0));
-        total += weight;
-        for (int i = 0; i < head_dim; ++i) expected[i] += weight * values[key * head_dim + i];
-      }
-      for (int i = 0; i < head_dim; ++i) {
-        ASSERT_NEAR(result[i], expected[i] / total, (1 + scale) * head_dim * kEpsilon) << position;
-      }
-    }
-  }
-}
-
 TEST_P(Kernels, RowsOfEveryLength) {
   for (int size = 2; size < 70; size += 2) {
     const std::vector<float> x = Random(size, 40);

@@ -111,6 +111,22 @@ TEST(JobPlan, SlidingLayersCostTheirWindowAndOneChunk) {
             kBytesPerTokenAndLayer * (10 * 131072 + 52 * (1024 + 2048 + kBlockTokens)));
 }
 
+TEST(JobPlan, AQuantizedCacheTakesAByteAnElementAndAFloatAVector) {
+  constexpr int64_t kQuantizedBytesPerToken = 32 * 2 * 8 * (128 + 4);
+  for (const auto& [dtype, line] :
+       {std::pair(KvDType::kInt8, "KV cache: int8"), {KvDType::kFp8, "KV cache: fp8"}}) {
+    ASSERT_OK_AND_ASSIGN(const JobPlan job,
+                         LlamaOn({{40 * kGiB}, {40 * kGiB}},
+                                 {.kv_cache_dtype = dtype, .kv_cache_memory_bytes = kGiB}));
+    EXPECT_EQ(job.ranks[1].page_bytes, kBlockTokens * kQuantizedBytesPerToken / 2);
+    EXPECT_EQ(job.limits.max_model_len, 2 * kGiB / kQuantizedBytesPerToken / 32 * 32);
+    EXPECT_THAT(LedgerLines(job, {}), Contains(HasSubstr(line)));
+  }
+  EXPECT_THAT(
+      CheckOptions({.precision = Precision::kFloat32, .kv_cache_dtype = KvDType::kBFloat16}),
+      FailsWith(kInvalidArgument, "--kv-cache-dtype"));
+}
+
 TEST(JobPlan, ShortensOnlyAContextThatWasLeftOpen) {
   EngineOptions options = {.kv_cache_memory_bytes = 4096 * kBytesPerToken};
   EXPECT_EQ(Plan("llama-3.1-8b", options, 1, 80 * kGiB)->limits.max_model_len, 4096);
@@ -218,6 +234,7 @@ void Apply(std::span<const std::string> flags, EngineOptions& options, int& num_
     if (flag == "--gpu-memory-utilization") options.gpu_memory_utilization = std::stod(text);
     if (flag == "--quantization")
       options.quantization = &*std::ranges::find(OnLoadWords(), text, &QuantizationWord::word);
+    if (flag == "--kv-cache-dtype") options.kv_cache_dtype = KvDType::kInt8;
     if (flag == "--dtype") options.precision = Precision::kBFloat16;
     if (flag == "--kv-cache-policy") options.kv_cache_policy = KvPolicy::kElastic;
   }
@@ -298,6 +315,12 @@ TEST(Suggestions, KnowWhatTheMachineHas) {
   EXPECT_THAT(
       Advice("gemma-3-27b-it", {.memory_limit_bytes = 40 * kGiB}, {.host_bytes = 200 * kGiB}, 1),
       Contains("-np 2"));
+}
+
+TEST(Suggestions, QuantizeTheCacheWhereThatIsEnough) {
+  const Machine machine = {.gpus = {{32 * kGiB}}};
+  EXPECT_THAT(Advice("llama-3.1-8b", {.max_model_len = 131072}, machine, 1),
+              Contains("--kv-cache-dtype int8"));
 }
 
 TEST(Suggestions, CombineFlagsWhereNoneIsEnough) {

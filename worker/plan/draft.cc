@@ -27,6 +27,15 @@ DType WeightDType(const ModelConfig& config, const EngineOptions& options) {
   return options.precision == Precision::kFloat32 ? DType::kFloat32 : DType::kBFloat16;
 }
 
+KvBlockFormat KvFormat(const ModelConfig& config, const EngineOptions& options) {
+  KvBlockFormat format = {
+      options.precision == Precision::kFloat32 ? DType::kFloat32 : DType::kBFloat16,
+      config.head_dim};
+  if (options.kv_cache_dtype == KvDType::kInt8) format.codes = Codes::kInt8;
+  if (options.kv_cache_dtype == KvDType::kFp8) format.codes = Codes::kFp8;
+  return format;
+}
+
 class Drafter {
  public:
   Drafter(const ModelConfig& config, const EngineOptions& options,
@@ -70,23 +79,20 @@ class Drafter {
     const int max_num_tokens = options_.max_num_batched_tokens;
     const StepLimits limits = {max_model_len, std::min(options_.max_num_seqs, max_num_tokens),
                                max_num_tokens};
-    const Precision precision = options_.precision;
-    JobPlan job = {
-        .config = config_,
-        .device = options_.device == Device::kCuda ? Device::kCuda : Device::kCpu,
-        .precision = precision,
-        .weight_dtype = WeightDType(config_, options_),
-        .kv_format = {precision == Precision::kFloat32 ? DType::kFloat32 : DType::kBFloat16,
-                      config_.head_dim},
-        .limits = limits,
-        .kv = KvLayout(config_.layers, config_.window, limits)};
+    JobPlan job = {.config = config_,
+                   .device = options_.device == Device::kCuda ? Device::kCuda : Device::kCpu,
+                   .precision = options_.precision,
+                   .weight_dtype = WeightDType(config_, options_),
+                   .kv_format = KvFormat(config_, options_),
+                   .limits = limits,
+                   .kv = KvLayout(config_.layers, config_.window, limits)};
     for (int rank = 0; rank < num_ranks(); ++rank) {
       const Shard& shard = shards_[rank];
-      job.ranks.push_back({.shard = shard,
-                           .num_threads = resources_[rank].num_threads,
-                           .page_bytes = int64_t{job.kv_format.bytes()} * shard.kv_heads.size() *
-                                         job.kv.layers_per_page(),
-                           .weights = weights_[rank]});
+      job.ranks.push_back(
+          {.shard = shard,
+           .num_threads = resources_[rank].num_threads,
+           .page_bytes = job.kv_format.bytes() * shard.kv_heads.size() * job.kv.layers_per_page(),
+           .weights = weights_[rank]});
     }
 
     job.pool.swap_pages = CountPages(options_.swap_space_bytes / job.WidestPageBytes());

@@ -58,6 +58,11 @@ absl::Status CheckOptions(const EngineOptions& options) {
     return InvalidArgument(
         "--memory-limit and --gpu-memory-utilization both set the budget; give only one");
   }
+  if (options.kv_cache_dtype == KvDType::kBFloat16 && options.precision == Precision::kFloat32) {
+    return InvalidArgument(
+        "--dtype float32 keeps KV in float32, and --kv-cache-dtype asks for bfloat16; give only "
+        "one");
+  }
   if (!options.kv_cache_memory_bytes) return absl::OkStatus();
   if (options.kv_cache_policy == KvPolicy::kElastic) {
     return InvalidArgument(

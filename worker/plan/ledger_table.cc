@@ -111,6 +111,11 @@ std::vector<std::string> LedgerTable(std::span<const Ledger> planned,
   return lines;
 }
 
+const char* KvDTypeName(const KvBlockFormat& format) {
+  if (format.is_quantized()) return format.codes == Codes::kInt8 ? "int8" : "fp8";
+  return format.dtype == DType::kFloat32 ? "float32" : "bfloat16";
+}
+
 std::string QuantizationLine(absl::string_view formats) {
   return absl::StrCat("Weights: ", formats);
 }
@@ -133,6 +138,10 @@ std::vector<std::string> LedgerLines(const JobPlan& job, std::span<const Measure
         "Requests and unsent answers: at most ", FormatBytes(bytes), " on rank 0",
         job.device == Device::kCuda ? "'s host"
                                     : ", from its overhead and any budget that is left over"));
+  }
+  if (job.kv_format.is_quantized()) {
+    lines.push_back(absl::StrCat("KV cache: ", KvDTypeName(job.kv_format),
+                                 ", with a scale for each key and value"));
   }
   lines.push_back(CapacityLine(job.kv_capacity(), job.limits.max_model_len));
   if (job.limiting_rank && job.ranks.size() > 1) {

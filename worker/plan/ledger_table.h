@@ -18,6 +18,9 @@ std::vector<std::string> AlignTable(const std::vector<TableRow>& rows);
 std::vector<std::string> LedgerTable(std::span<const Ledger> planned,
                                      std::span<const MeasuredMemory> measured);
 
+// As --kv-cache-dtype and --dtype spell it.
+const char* KvDTypeName(const KvBlockFormat& format);
+
 std::string QuantizationLine(absl::string_view formats);
 std::string CapacityLine(const KvCapacity& capacity, int max_model_len);
 

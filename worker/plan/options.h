@@ -23,6 +23,13 @@ enum class KvPolicy : uint8_t {
   kFixed,    // The ceiling, from the start.
 };
 
+enum class KvDType : uint8_t {
+  kAuto,  // bf16, or fp32 with Precision::kFloat32.
+  kBFloat16,
+  kInt8,
+  kFp8,
+};
+
 // A value of --quantization or --quantize.
 struct QuantizationWord {
   const char* word;
@@ -39,6 +46,7 @@ struct EngineOptions {
   const QuantizationWord* quantization = nullptr;
   const QuantizationWord* quantize = nullptr;
   std::optional<Codes> head_quantization;
+  KvDType kv_cache_dtype = KvDType::kAuto;
   std::optional<int> threads;  // Of each CPU rank.
   std::optional<int> max_model_len;
   int max_num_seqs = 256;

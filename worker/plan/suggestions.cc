@@ -132,6 +132,8 @@ class Adviser {
     // In the order in which a combination tries to do without them.
     knobs_ = {ContextKnob(job_),
               QuantizationKnob(config, options),
+              Switch("--kv-cache-dtype", "int8", !job_.kv_format.is_quantized(),
+                     &EngineOptions::kv_cache_dtype, KvDType::kInt8),
               Switch("--dtype", "bfloat16",
                      job_.weight_dtype == DType::kFloat32 || job_.precision == Precision::kFloat32,
                      &EngineOptions::precision, Precision::kBFloat16),
@@ -163,7 +165,9 @@ class Adviser {
     }
     // A combination is still worth having if it spares the user new GPUs, or other answers.
     const auto is_painless = [&](const Suggestion& suggestion) {
-      return suggestion.num_gpus_lacking == 0 && suggestion.flags[0] != knobs_[kQuantization].flag;
+      const std::string& flag = suggestion.flags[0];
+      return suggestion.num_gpus_lacking == 0 && flag != knobs_[kQuantization].flag &&
+             flag != knobs_[kKvDType].flag;
     };
     if (std::ranges::any_of(found, is_painless)) return found;
 
@@ -178,6 +182,7 @@ class Adviser {
  private:
   static constexpr size_t kContext = 0;  // Among the knobs.
   static constexpr size_t kQuantization = 1;
+  static constexpr size_t kKvDType = 2;
   static constexpr int kAnyContext = 0;
 
   struct Setting {

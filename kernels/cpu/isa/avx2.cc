@@ -22,6 +22,9 @@ struct Avx2 {
   static Bits LoadUint8(const void* source) {
     return FromInteger(_mm256_cvtepu8_epi32(_mm_loadu_si64(source)));
   }
+  static Bits LoadInt8(const void* source) {
+    return FromInteger(_mm256_cvtepi8_epi32(_mm_loadu_si64(source)));
+  }
 
   // Byte shuffles look up 32 codes at once; permuting floats would take two for every 8, and a
   // blend.

@@ -29,6 +29,10 @@ struct Avx512 {
     return FromInteger(
         _mm512_maskz_cvtepu8_epi32(0xffff, _mm_loadu_si128(static_cast<const __m128i*>(source))));
   }
+  static Bits LoadInt8(const void* source) {
+    return FromInteger(
+        _mm512_maskz_cvtepi8_epi32(0xffff, _mm_loadu_si128(static_cast<const __m128i*>(source))));
+  }
 
   static void Lookup(const LookupTable& table, Bits codes, Vec* out) {
     const Vec values = _mm512_load_ps(table.values);

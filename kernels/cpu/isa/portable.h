@@ -38,6 +38,7 @@ struct Portable {
     const auto* values = static_cast<const uint8_t*>(source);
     return Bits{values[0], values[1], values[2], values[3]};
   }
+  static Bits LoadInt8(const void* source) { return (LoadUint8(source) ^ 0x80) - 0x80; }
 
   static void Lookup(const LookupTable& table, Bits codes, Vec* out) {
     for (int i = 0; i < 4; ++i) {

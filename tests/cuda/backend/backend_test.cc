@@ -1,6 +1,7 @@
 // The whole CUDA back end, on emulated GPUs.
 
 #include <algorithm>
+#include <cmath>
 
 #include "tests/engine/recorded_logits.h"
 #include "tests/engine/test_job.h"
@@ -45,11 +46,13 @@ void ScoreRecordedTokens(Rank& rank, RecordedLogits& recorded) {
 
 class CudaReference : public testing::TestWithParam<std::string> {
  protected:
-  static RecordedLogits Run(int num_ranks, Precision precision, bool eager) {
+  static RecordedLogits Run(int num_ranks, Precision precision, bool eager,
+                            KvDType kv_dtype = KvDType::kAuto) {
     const std::filesystem::path folder = Fixture("models") / GetParam();
     RecordedLogits recorded(folder);
     const EngineOptions options = {.device = Device::kCuda,
                                    .precision = precision,
+                                   .kv_cache_dtype = kv_dtype,
                                    .threads = 1,
                                    .max_model_len = 100,
                                    .max_num_seqs = 4,
@@ -85,6 +88,19 @@ TEST_P(CudaReference, InFloat32MatchesWithAndWithoutGraphs) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Family, CudaReference, testing::ValuesIn(TinyModels()),
+                         [](const auto& test) { return test.param; });
+
+class CudaQuantizedKv : public CudaReference {};
+
+// The cache's rounding adds to that of bf16. Some of qwen2's layers slide.
+TEST_P(CudaQuantizedKv, IsAsCloseAsItsRoundingAllows) {
+  const KvDType dtype = GetParam() == "qwen2" ? KvDType::kInt8 : KvDType::kFp8;
+  const RecordedLogits recorded = Run(2, Precision::kAuto, /*eager=*/false, dtype);
+  EXPECT_LE(recorded.ours().mean(),
+            std::hypot(1, TimesCoarserThanBFloat16(dtype)) * recorded.theirs_in_bfloat16().mean());
+}
+
+INSTANTIATE_TEST_SUITE_P(Family, CudaQuantizedKv, testing::Values("qwen2", "llama3"),
                          [](const auto& test) { return test.param; });
 
 // Two steps are in flight, so samples feed the next step on the device, requests stop a step late,

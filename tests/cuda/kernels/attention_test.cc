@@ -9,6 +9,7 @@
 
 #include <gtest/gtest.h>
 
+#include "tests/cuda/kernels/test_matrix.h"
 #include "worker/backend/cuda/device_array.h"
 #include "worker/backend/cuda/probes.h"
 
@@ -61,11 +62,12 @@ class Step {
  public:
   // Each range holds the positions of one sequence's rows.
   Step(Phase phase, Heads heads, int window, const std::vector<Range>& sequences,
-       DType dtype = DType::kBFloat16)
+       DType dtype = DType::kBFloat16, Codes codes = Codes::kNone)
       : phase_(phase),
         heads_(heads),
         window_(window),
         dtype_(dtype),
+        format_{dtype, heads.head_dim, codes},
         scale_(2 / std::sqrt(static_cast<float>(heads.head_dim))),
         width_(Padded(heads.head_dim)),
         stride_(heads.first_key() + kPadding),
@@ -83,14 +85,32 @@ class Step {
     return Key(slot, kv_head, position) + kBlockTokens * width_;
   }
 
+  // As the cache's writer marks a quantized key (`half` 0) or value that is not finite.
+  void SpoilScale(int slot, int position, int half) {
+    std::fill_n(Key(slot, 0, position) + half * kBlockTokens * width_, width_, NAN);
+    Scale(slot, 0, position, half) = NAN;
+  }
+
   std::vector<float> Run(Variant variant, int num_multiprocessors = 1,
                          void* scratch = nullptr) const {
     const Elements qkv(dtype_, qkv_);
-    const Elements pages(dtype_, pages_);
+    const Elements pages(dtype_, format_.is_quantized() ? std::vector<float>() : pages_);
+    const DeviceArray quantized_pages(quantized_pages_);
     const Elements out(dtype_, std::vector<float>(qkv_.size(), kUntouched));
     const DeviceArray rows(rows_);
     const DeviceArray tiles(tiles_);
     const DeviceArray table(table_);
+    KvCache cache = {static_cast<std::byte*>(pages.data()),
+                     int64_t{page_size_} * ElementBytes(dtype_),
+                     width_,
+                     table.data(),
+                     num_entries_ + 1,
+                     num_entries_,
+                     format_.codes};
+    if (format_.is_quantized()) {
+      cache.first_page = quantized_pages.data();
+      cache.page_bytes = heads_.num_kv_heads * format_.bytes();
+    }
     (phase_ == Phase::kPrefill ? AttendPrefill : AttendDecode)(
         variant,
         {.dtype = dtype_,
@@ -98,9 +118,7 @@ class Step {
          .out = {out.data(), stride_},
          .rows = rows.data(),
          .heads = heads_,
-         .cache = {static_cast<std::byte*>(pages.data()),
-                   int64_t{page_size_} * ElementBytes(dtype_), width_, table.data(),
-                   num_entries_ + 1, num_entries_},
+         .cache = cache,
          .scale = scale_,
          .window = window_,
          .tiles = tiles.data(),
@@ -154,6 +172,10 @@ class Step {
       ids.resize(ids.size() + Blocks(positions).size());
     }
     pages_.assign((ids.size() + 1) * page_size_, NAN);
+    if (format_.is_quantized()) {
+      quantized_pages_.assign((ids.size() + 1) * heads_.num_kv_heads * format_.bytes(),
+                              std::byte{0xff});
+    }
     std::iota(ids.begin(), ids.end(), 1);
     std::shuffle(ids.begin(), ids.end(), random_);
     table_.assign(sequences.size() * (num_entries_ + 1), kWildPage);
@@ -182,8 +204,7 @@ class Step {
     if (is_padding) return;
     for (int position = Visible(positions).begin; position < positions.end; ++position) {
       for (int kv_head = 0; kv_head < heads_.num_kv_heads; ++kv_head) {
-        Fill(Key(slot, kv_head, position));
-        Fill(Value(slot, kv_head, position));
+        for (const int half : {0, 1}) FillKv(slot, kv_head, position, half);
       }
     }
   }
@@ -192,6 +213,32 @@ class Step {
     for (int i = 0; i < heads_.head_dim; ++i) {
       const float value = static_cast<float>(random_()) * 0x1p-30F - 2;
       head[i] = dtype_ == DType::kFloat32 ? value : BFloat16ToFloat(FloatToBFloat16(value));
+    }
+  }
+
+  std::byte* QuantizedBlock(int slot, int kv_head, int position) {
+    const int page = Entry(slot, position / kBlockTokens);
+    return &quantized_pages_[(page * heads_.num_kv_heads + kv_head) * format_.bytes()];
+  }
+  float& Scale(int slot, int kv_head, int position, int half) {
+    KvScales& scales = format_.Scales(QuantizedBlock(slot, kv_head, position));
+    return (half == 0 ? scales.keys : scales.values)[position % kBlockTokens];
+  }
+
+  // Scales have few bits, so that a float holds their product with a code.
+  void FillKv(int slot, int kv_head, int position, int half) {
+    float* head = half == 0 ? Key(slot, kv_head, position) : Value(slot, kv_head, position);
+    if (!format_.is_quantized()) return Fill(head);
+    const bool is_fp8 = format_.codes == Codes::kFp8;
+    const float scale = static_cast<float>(64 + random_() % 192) * (is_fp8 ? 0x1p-15F : 0x1p-14F);
+    Scale(slot, kv_head, position, half) = scale;
+    std::byte* row = QuantizedBlock(slot, kv_head, position) +
+                     (half * kBlockTokens + position % kBlockTokens) * width_;
+    for (int i = 0; i < heads_.head_dim; ++i) {
+      auto code = static_cast<uint8_t>(random_());
+      if (is_fp8 && (code & 0x78) == 0) code = 0;  // No subnormal is ever written.
+      row[KvCodeIndex(i)] = std::byte{code};
+      head[i] = scale * ValueOf(format_.codes, {code});
     }
   }
 
@@ -270,6 +317,7 @@ class Step {
   const Heads heads_;
   const int window_;
   const DType dtype_;
+  const KvBlockFormat format_;
   const float scale_;
   const int width_;
   const int stride_;
@@ -281,6 +329,7 @@ class Step {
   std::vector<int32_t> table_;
   std::vector<float> qkv_;
   std::vector<float> pages_;
+  std::vector<std::byte> quantized_pages_;  // The same, as codes and scales.
 };
 
 Range At(int position) { return {position, position + 1}; }
@@ -307,6 +356,11 @@ TEST(PrefillAttention, TakesWholeAndPartialGroups) {
   Step(Phase::kPrefill, MakeHeads(64, 3), kNoWindow, {{20, 37}}).Check();
   Step(Phase::kPrefill, MakeHeads(64, 10, 7, 5), 20, {{55, 76}}).Check();
   Step(Phase::kPrefill, MakeHeads(64, 19, 71, 30), kNoWindow, {{0, 5}}).Check();
+}
+
+TEST(PrefillAttention, SlidesItsWindowOverAQuantizedCache) {
+  Step(Phase::kPrefill, MakeHeads(64), 33, {{0, 7}, {1003, 1069}}, DType::kBFloat16, Codes::kInt8)
+      .Check();
 }
 
 TEST(DecodeAttention, TakesSequencesOfMixedLengths) {
@@ -394,11 +448,35 @@ TEST_P(Attention, PassesOnANaN) {
   step.Check({132});
 }
 
+// Rows start and end within pages, so that unwritten scales lie beside those that count.
+TEST_P(Attention, TakesAQuantizedCache) {
+  for (const Codes codes : {Codes::kInt8, Codes::kFp8}) {
+    for (const int head_dim : {64, 128, 256}) {
+      Step(GetParam(), MakeHeads(head_dim, 3, 2), 301, {EndingAt(2), kPaddingRow, EndingAt(1001)},
+           DType::kBFloat16, codes)
+          .Check({1, 132});
+    }
+    Step(GetParam(), MakeHeads(80, 3, 2, 1), 40, {EndingAt(97)}, DType::kBFloat16, codes).Check();
+    Step(GetParam(), MakeHeads(2), 40, {EndingAt(97)}, DType::kFloat32, codes).Check();
+  }
+}
+
+TEST_P(Attention, PassesOnAScaleOfNaNToJustTheRowsThatSeeIt) {
+  const Range rows = EndingAt(70);
+  Step step(GetParam(), MakeHeads(64), kNoWindow, {rows, rows, rows}, DType::kBFloat16,
+            Codes::kInt8);
+  step.SpoilScale(0, 69, 0);
+  step.SpoilScale(1, 69, 1);
+  step.Check();
+}
+
 TEST_P(Attention, ProbesAgree) {
   const auto probe = GetParam() == Phase::kPrefill ? ProbePrefill : ProbeDecode;
-  for (const int head_dim : {64, 128, 256}) {
-    const std::vector<float> fast = probe(Variant::kFast, head_dim);
-    const std::vector<float> plain = probe(Variant::kPlain, head_dim);
+  for (int index = 0; index < 9; ++index) {
+    constexpr Codes kCodes[] = {Codes::kNone, Codes::kInt8, Codes::kFp8};
+    const KvBlockFormat format = {DType::kBFloat16, 64 << index / 3, kCodes[index % 3]};
+    const std::vector<float> fast = probe(Variant::kFast, format);
+    const std::vector<float> plain = probe(Variant::kPlain, format);
     ASSERT_EQ(fast.size(), plain.size());
     // Values are below 2; the weights are rounded on one side, and the outputs on both.
     for (size_t i = 0; i < fast.size(); ++i) ASSERT_NEAR(fast[i], plain[i], 0x1p-6) << i;

@@ -10,8 +10,10 @@ namespace {
 TEST(BankConflicts, AttentionLoadsMatricesWithoutAny) {
   const int64_t before = emulator::NumBankConflicts();
   for (const int head_dim : {64, 128, 256}) {
-    ProbePrefill(Variant::kFast, head_dim);
-    ProbeDecode(Variant::kFast, head_dim);
+    for (const Codes codes : {Codes::kNone, Codes::kInt8}) {
+      ProbePrefill(Variant::kFast, {DType::kBFloat16, head_dim, codes});
+      ProbeDecode(Variant::kFast, {DType::kBFloat16, head_dim, codes});
+    }
   }
   EXPECT_EQ(emulator::NumBankConflicts(), before);
 }

@@ -1,10 +1,14 @@
 #include "kernels/cuda/rows.h"
 
+#include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <span>
+#include <utility>
 
 #include <gmock/gmock.h>
 
+#include "kernels/cpu/kv_store.h"
 #include "kernels/cuda/step.h"
 #include "tests/cuda/kernels/test_matrix.h"
 
@@ -115,6 +119,69 @@ TEST_P(RowsTest, RotatesAndCachesAtAFarPosition) {
         EXPECT_TRUE(std::equal(value, value + head_dim, cached[row].begin()));
       }
     }
+  }
+}
+
+// With frequencies of zero nothing turns, so the CPU's mixing gives what is to be stored.
+TEST_P(RowsTest, MixesAndQuantizesForTheCache) {
+  for (const auto& [codes, head_dim] :
+       {std::pair(Codes::kInt8, 24), {Codes::kInt8, 256}, {Codes::kFp8, 128}}) {
+    const KvBlockFormat format = {dtype_, head_dim, codes};
+    const Heads heads = {.num_heads = 3, .num_kv_heads = 2, .head_dim = head_dim};
+    const DeviceArray rows(std::vector<RowInput>{{}, {0, 37}});
+    const DeviceArray page_table(std::vector<int32_t>{-1, 1});
+    const TestMatrix qkv(dtype_, 2, heads.first_value() + 2 * head_dim, random_);
+    const DeviceArray frequencies((std::vector<float>(head_dim / 2)));
+    const std::vector<std::byte> unwritten(4 * format.bytes(), std::byte{0xff});
+    const DeviceArray cache(unwritten);
+    RotateParams params = {.dtype = dtype_,
+                           .rows = rows.data(),
+                           .num_rows = 2,
+                           .qkv = qkv.view(),
+                           .heads = heads,
+                           .frequencies = frequencies.data(),
+                           .rope_scale = 1,
+                           .cache = {cache.data(), 2 * format.bytes(), Padded(head_dim),
+                                     page_table.data(), 2, 2, codes}};
+    RotateAndCache(params, nullptr);
+
+    const auto head_at = [&](int first, bool is_mixed) {
+      std::vector<float> x(&qkv[1][first], &qkv[1][first] + head_dim);
+      if (is_mixed) MixChannels(head_dim, x.data());
+      return std::vector<double>(x.begin(), x.end());
+    };
+    const Table queries = qkv.Read();
+    for (int first = 0; first < 3 * head_dim; first += head_dim) {
+      ExpectNear(std::span(queries[1]).subspan(first), head_at(first, true));
+    }
+    std::vector<std::byte> bytes = cache.Read();
+    const auto block_of = [&](int head) { return &bytes[(2 + head) * format.bytes()]; };
+    for (int index = 0; index < 4; ++index) {
+      const int head = index / 2;
+      const bool is_key = index % 2 == 0;
+      const std::vector<double> given =
+          head_at((is_key ? heads.first_key() : heads.first_value()) + head * head_dim, is_key);
+      const double largest = std::max(std::ranges::max(given), -std::ranges::min(given));
+      KvScales& scales = format.Scales(block_of(head));
+      float& scale = (is_key ? scales.keys : scales.values)[5];
+      std::byte* row =
+          (is_key ? block_of(head) : format.Values(block_of(head))) + 5 * Padded(head_dim);
+      for (int i = 0; i < head_dim; ++i) {
+        const auto code = static_cast<uint8_t>(std::exchange(row[KvCodeIndex(i)], unwritten[0]));
+        const double bound = codes == Codes::kInt8
+                                 ? largest / 254
+                                 : std::max(std::abs(given[i]) / 16, largest / 448 / 64);
+        ASSERT_NEAR(ValueOf(codes, {code}) * scale, given[i], bound + Rounding(kFloat32, largest));
+      }
+      std::memcpy(&scale, unwritten.data(), sizeof(scale));
+    }
+    EXPECT_TRUE(bytes == unwritten);
+
+    params.rope_scale = INFINITY;
+    RotateAndCache(params, nullptr);
+    bytes = cache.Read();
+    EXPECT_TRUE(std::isnan(format.Scales(block_of(1)).keys[5]));
+    EXPECT_GT(format.Scales(block_of(1)).values[5], 0);
   }
 }
 

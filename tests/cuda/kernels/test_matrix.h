@@ -17,6 +17,12 @@ inline double Rounding(DType dtype, double value) {
   return std::abs(value) * (dtype == DType::kBFloat16 ? 0x1p-8 : 0x1p-20) + 0x1p-19;
 }
 
+inline float ValueOf(Codes codes, KvByte byte) {
+  const int magnitude = byte.bits & 0x7f;
+  if (codes == Codes::kFp8) return Fp8ToFloat(byte.bits);
+  return static_cast<float>(byte.bits & 0x80 ? -magnitude : magnitude);
+}
+
 // Random values on the device, with zeros in the padding of each row. Indexing gives those values.
 class TestMatrix {
  public:

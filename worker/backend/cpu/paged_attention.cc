@@ -4,6 +4,8 @@
 #include <cmath>
 #include <cstring>
 
+#include "kernels/cpu/kv_store.h"
+
 namespace lockstep {
 
 PagedAttention::PagedAttention(const JobPlan& job, const RankPlan& rank, const CpuWorkspace& sizes,
@@ -97,6 +99,7 @@ void PagedAttention::RotateAndCache(float* qkv, int row, const AttentionLayer& l
   const auto rotate = [&](float* head, Norm norm) {
     if (norm.weight) kernels_.rms_norm(head, norm.weight, head_dim, config.norm_epsilon, head);
     kernels_.rotate(turn, head_dim, head);
+    if (job_.kv_format.is_quantized()) MixChannels(head_dim, head);
   };
   for (int head = 0; head < num_heads; ++head) rotate(qkv + head * head_dim, layer.query_norm);
 
@@ -106,9 +109,8 @@ void PagedAttention::RotateAndCache(float* qkv, int row, const AttentionLayer& l
   for (int head = 0; head < num_kv_heads; ++head) {
     float* key = keys + head * head_dim;
     rotate(key, layer.key_norm);
-    std::byte* block = InFirstPage(layer.layer, head) + page;
-    PackRows(key, DType::kFloat32, 1, head_dim, job_.kv_format.Keys(block), token);
-    PackColumn(values + head * head_dim, head_dim, job_.kv_format.Values(block), token);
+    StoreKv(job_.kv_format, key, values + head * head_dim, InFirstPage(layer.layer, head) + page,
+            token);
   }
 }
 

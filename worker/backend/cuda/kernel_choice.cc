@@ -67,9 +67,9 @@ absl::StatusOr<KernelChoice> ChooseKernels(const JobPlan& job) try {
   });
   if (const int head_dim = job.config.head_dim; HasFastAttention(job.weight_dtype, head_dim)) {
     choice.prefill = Compare("PREFILL", kBFloat16Tolerance,
-                             [&](Variant variant) { return ProbePrefill(variant, head_dim); });
+                             [&](Variant variant) { return ProbePrefill(variant, job.kv_format); });
     choice.decode = Compare("DECODE", kBFloat16Tolerance,
-                            [&](Variant variant) { return ProbeDecode(variant, head_dim); });
+                            [&](Variant variant) { return ProbeDecode(variant, job.kv_format); });
   } else {
     LOG(WARNING)
         << "attention will be slow: only head sizes 64, 128 and 256 have fast kernels, and "

@@ -196,7 +196,8 @@ KvCache CudaOperations::CacheOf(int layer) const {
           .row_width = Padded(c_.job.config.head_dim),
           .page_table = At<int32_t>(layout_.page_table) + group.first_entry,
           .entries_per_slot = kv.entries_per_slot(),
-          .num_entries = group.num_entries};
+          .num_entries = group.num_entries,
+          .codes = c_.job.kv_format.codes};
 }
 
 // What `linear` multiplies. It lasts until the next call.

@@ -1,6 +1,8 @@
 #include <cmath>
+#include <cstring>
 
 #include "kernels/cuda/attention.h"
+#include "kernels/kv_codes.h"
 #include "kernels/random.h"
 #include "worker/backend/cuda/device_array.h"
 #include "worker/backend/cuda/probes.h"
@@ -9,7 +11,7 @@ namespace lockstep::cuda {
 namespace {
 
 struct Problem {
-  int head_dim;
+  KvBlockFormat format;
   int window;
   std::vector<RowInput> rows;
   std::vector<QueryTile> tiles;
@@ -24,19 +26,42 @@ std::vector<uint16_t> RandomElements(uint64_t key, int count) {
   return values;
 }
 
+// A block for each page. Every format holds the same numbers, as nearly as it can.
+std::vector<std::byte> RandomPages(const KvBlockFormat& format, int num_pages) {
+  std::vector<std::byte> pages(num_pages * format.bytes());
+  const std::vector<uint16_t> elements =
+      RandomElements(1, num_pages * 2 * kBlockTokens * format.head_dim);
+  if (!format.is_quantized()) {
+    std::memcpy(pages.data(), elements.data(), pages.size());
+    return pages;
+  }
+  const int width = format.head_dim;
+  for (int row = 0; row < num_pages * 2 * kBlockTokens; ++row) {
+    std::byte* block = &pages[row / (2 * kBlockTokens) * format.bytes()];
+    KvScales& scales = format.Scales(block);
+    float& scale = (row / kBlockTokens % 2 == 0 ? scales.keys : scales.values)[row % kBlockTokens];
+    scale = KvScale(format.codes, MagnitudeBits(static_cast<float>(2 + 4 * UniformDraw(3, row))));
+    for (int i = 0; i < width; ++i) {
+      const KvByte code =
+          ToKvByte(format.codes, BFloat16ToFloat(elements[row * width + i]) / scale);
+      block[row % (2 * kBlockTokens) * width + KvCodeIndex(i)] = std::byte{code.bits};
+    }
+  }
+  return pages;
+}
+
 // All rows read one ring of pages, in which pages repeat so that a long context needs few numbers.
 std::vector<float> Solve(decltype(AttendPrefill) attend, Variant variant, const Problem& problem) {
   constexpr int kPages = 3;
   const DeviceArray page_table(std::vector<int32_t>{2, 0, 1, 1, 0, 2, 1, 2, 0, 0, 1});
   const Heads heads = {.num_heads = 2,
                        .num_kv_heads = 1,
-                       .head_dim = problem.head_dim,
+                       .head_dim = problem.format.head_dim,
                        .group_size = 3,
                        .first_in_group = 1};
   const int width = heads.first_key();
-  const int page_elements = 2 * kBlockTokens * heads.head_dim;
   const int num_elements = static_cast<int>(problem.rows.size()) * width;
-  const DeviceArray pages(RandomElements(1, kPages * page_elements));
+  const DeviceArray pages(RandomPages(problem.format, kPages));
   const DeviceArray queries(RandomElements(2, num_elements));
   const DeviceArray out(std::vector<uint16_t>(num_elements, FloatToBFloat16(1)));
   const DeviceArray rows(problem.rows);
@@ -48,12 +73,13 @@ std::vector<float> Solve(decltype(AttendPrefill) attend, Variant variant, const 
           .out = {out.data(), width},
           .rows = rows.data(),
           .heads = heads,
-          .cache = {.first_page = reinterpret_cast<std::byte*>(pages.data()),
-                    .page_bytes = int64_t{page_elements} * ElementBytes(DType::kBFloat16),
+          .cache = {.first_page = pages.data(),
+                    .page_bytes = problem.format.bytes(),
                     .row_width = heads.head_dim,
                     .page_table = page_table.data(),
                     .entries_per_slot = page_table.size(),
-                    .num_entries = page_table.size()},
+                    .num_entries = page_table.size(),
+                    .codes = problem.format.codes},
           // Sharp enough that a few keys decide each output, which therefore is not small.
           .scale = 2 / std::sqrt(static_cast<float>(heads.head_dim)),
           .window = problem.window,
@@ -71,19 +97,19 @@ std::vector<float> Solve(decltype(AttendPrefill) attend, Variant variant, const 
 }  // namespace
 
 // A tile for two warps, with steps at both edges of its window and between them; and a first token.
-std::vector<float> ProbePrefill(Variant variant, int head_dim) {
+std::vector<float> ProbePrefill(Variant variant, const KvBlockFormat& format) {
   constexpr int kRows = 10;
-  Problem problem = {.head_dim = head_dim, .window = 130, .tiles = {{0, kRows}, {kRows, 1}}};
+  Problem problem = {.format = format, .window = 130, .tiles = {{0, kRows}, {kRows, 1}}};
   for (int i = 0; i < kRows; ++i) problem.rows.push_back({.slot = 0, .position = 380 + i});
   problem.rows.push_back({.slot = 0, .position = 0});
   return Solve(AttendPrefill, variant, problem);
 }
 
 // A sequence that is split, one that leaves warps without keys, and padding.
-std::vector<float> ProbeDecode(Variant variant, int head_dim) {
-  const DeviceArray scratch(std::vector<std::byte>(DecodeScratchBytes(head_dim)));
+std::vector<float> ProbeDecode(Variant variant, const KvBlockFormat& format) {
+  const DeviceArray scratch(std::vector<std::byte>(DecodeScratchBytes(format.head_dim)));
   return Solve(AttendDecode, variant,
-               {.head_dim = head_dim,
+               {.format = format,
                 .window = 300,
                 .rows = {{.slot = 0, .position = 500}, {.slot = 0, .position = 20}, {}},
                 .tiles = {{0, 1}, {1, 1}, {2, 1}},

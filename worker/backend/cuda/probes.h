@@ -13,8 +13,8 @@ namespace lockstep::cuda {
 // Outputs are of the order of 1, and rounded to bf16 at worst.
 std::vector<float> ProbeMatMul(Variant variant);
 std::vector<float> ProbeQuantizedMatMul(Variant variant, std::span<const Quantization> formats);
-std::vector<float> ProbePrefill(Variant variant, int head_dim);
-std::vector<float> ProbeDecode(Variant variant, int head_dim);
+std::vector<float> ProbePrefill(Variant variant, const KvBlockFormat& format);
+std::vector<float> ProbeDecode(Variant variant, const KvBlockFormat& format);
 
 // Logprobs, and token ids as floats.
 std::vector<float> ProbeSampler(Variant variant);
