@@ -101,9 +101,10 @@ void AddQuantizationFlags(CLI::App& command, EngineOptions& engine) {
   std::map<std::string, std::optional<Codes>> head = {{"auto", std::nullopt},
                                                       {"none", Codes::kNone}};
   for (const QuantizationWord& word : OnLoadWords()) head[word.word] = word.codes;
-  AddChoice<std::optional<Codes>>(command, "--head-quantization", engine.head_quantization, head,
-                                  "For the output head: none, or a format (default: int8 if "
-                                  "quantizing on load, else as stored)")
+  AddChoice<std::optional<Codes>>(
+      command, "--head-quantization", engine.head_quantization, head,
+      "For the output head, and an embedding that is tied to it: none, or a format (default: int8 "
+      "if quantizing on load, else as stored)")
       ->type_name("FORMAT");
 }
 
