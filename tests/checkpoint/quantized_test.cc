@@ -184,6 +184,12 @@ TEST(QuantizationConfigTest, PredictsCodeLlamaInAwq) {
   EXPECT_FALSE(config.format(kHead, 0).quantization);
 }
 
+TEST(QuantizationConfigTest, GptqMayListTheMatricesThatItQuantizes) {
+  ASSERT_OK_AND_ASSIGN(const auto config, Predict(R"("quant_method": "gptq", "bits": 4,
+      "modules_in_block_to_quantize": [["self_attn.k_proj", "q_proj"], ["mlp.up_proj"]])"));
+  EXPECT_EQ(Widths(config, 1), "44---4-");
+}
+
 TEST(QuantizationConfigTest, SkipListsMatchPartsOfNamesAndPatterns) {
   for (const std::string start :
        {R"("quant_method": "awq", "bits": 4, "modules_to_not_convert")",

@@ -124,6 +124,14 @@ std::vector<std::string> ConfigReader::Strings(absl::string_view key) const {
   return strings;
 }
 
+std::vector<std::string> ConfigReader::NestedStrings(absl::string_view key) const {
+  std::vector<std::string> strings;
+  for (const Json* list : Values(key)) {
+    for (const Json& value : *list) strings.push_back(AsString(key, value));
+  }
+  return strings;
+}
+
 void ConfigReader::Reject(absl::string_view key, absl::string_view problem,
                           absl::StatusCode code) const {
   file_->first_error.Update({code, absl::StrCat(file_->path, ": ", prefix_, key, " ", problem)});

@@ -51,6 +51,9 @@ class ConfigReader {
   std::vector<int> Ints(absl::string_view key, int min, int max) const;
   std::vector<std::string> Strings(absl::string_view key) const;
 
+  // The strings of a list of lists, as one list.
+  std::vector<std::string> NestedStrings(absl::string_view key) const;
+
   // Records "FILE: SECTION.KEY PROBLEM", unless an error came before.
   void Reject(absl::string_view key, absl::string_view problem,
               absl::StatusCode code = absl::StatusCode::kInvalidArgument) const;

@@ -46,6 +46,7 @@ class Gptq final : public Method {
  public:
   explicit Gptq(const ConfigReader& config)
       : skipped_(config, "modules_to_not_convert"),
+        chosen_(config.NestedStrings("modules_in_block_to_quantize")),
         patterns_(config, "dynamic"),
         quantizes_head_(config.Bool("lm_head").value_or(false)) {
     const absl::string_view key = config.Has("checkpoint_format") ? "checkpoint_format" : "format";
@@ -76,8 +77,7 @@ class Gptq final : public Method {
   Scheme SchemeOf(const Module& module) const override {
     const std::optional<int> match = patterns_.Find(module);
     Scheme scheme = match ? dynamic_[*match] : base_;
-    scheme.applies &= (module.in_a_layer() || (module.role == Role::kHead && quantizes_head_)) &&
-                      !skipped_.Contains(module);
+    scheme.applies &= IsChosen(module) && !skipped_.Contains(module);
     return scheme;
   }
 
@@ -105,6 +105,13 @@ class Gptq final : public Method {
   }
 
  private:
+  bool IsChosen(const Module& module) const {
+    if (!module.in_a_layer()) return module.role == Role::kHead && quantizes_head_;
+    return chosen_.empty() || std::ranges::any_of(chosen_, [&](const std::string& end) {
+             return absl::EndsWith(module.names.front(), end);
+           });
+  }
+
   Scheme Override(const ConfigReader& config) const {
     Scheme scheme = base_;
     Quantization& format = scheme.quantization;
@@ -116,6 +123,7 @@ class Gptq final : public Method {
   }
 
   SkipList skipped_;
+  std::vector<std::string> chosen_;  // The ends of names in a layer; all of them if empty.
   Patterns patterns_;
   bool quantizes_head_;
   bool is_version_1_;
