@@ -136,12 +136,10 @@ class Backend {
                                       const Quantization& quantization) = 0;
   virtual absl::Status LoadRows(const MatrixSource& source, const PackedMatrix& matrix,
                                 int first_row) = 0;
-  virtual absl::Status LoadQuantizedRows(const QuantizedSource& /*source*/,
-                                         const PackedMatrix& /*matrix*/, int /*first_row*/) {
-    std::abort();
-  }
+  virtual absl::Status LoadQuantizedRows(const QuantizedSource& source, const PackedMatrix& matrix,
+                                         int first_row) = 0;
   virtual const float* LoadVector(std::span<const float> values) = 0;
-  virtual const int32_t* LoadIndices(std::span<const int32_t> /*indices*/) { std::abort(); }
+  virtual const int32_t* LoadIndices(std::span<const int32_t> indices) = 0;
 
   // Ends the loading, and does whatever must not wait for the first step. All ranks succeed, or all
   // get the same error.

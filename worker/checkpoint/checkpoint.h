@@ -40,7 +40,7 @@ class Checkpoint {
  public:
   virtual ~Checkpoint() = default;
 
-  virtual TensorFormat format(TensorId /*tensor*/) const { return {}; }
+  virtual TensorFormat format(TensorId tensor) const = 0;
 
   // For floats.
 
@@ -53,15 +53,11 @@ class Checkpoint {
 
   // Resizes `out` to a slice, with the scales of the groups that it touches. With a column order,
   // `columns` are places in that order, in which groups are runs.
-  virtual absl::Status ReadQuantized(TensorId /*tensor*/, Range /*rows*/, Range /*columns*/,
-                                     QuantizedRows& /*out*/) const {
-    std::abort();
-  }
+  virtual absl::Status ReadQuantized(TensorId tensor, Range rows, Range columns,
+                                     QuantizedRows& out) const = 0;
 
   // The column at each place.
-  virtual absl::StatusOr<std::vector<int32_t>> ReadColumnOrder(TensorId /*tensor*/) const {
-    std::abort();
-  }
+  virtual absl::StatusOr<std::vector<int32_t>> ReadColumnOrder(TensorId tensor) const = 0;
 };
 
 // Reads the headers of the safetensors files in `folder`, and checks every tensor of `config`.

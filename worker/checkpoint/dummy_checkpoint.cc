@@ -84,6 +84,7 @@ class RandomCheckpoint final : public Checkpoint {
     }
   }
 
+  TensorFormat format(TensorId /*tensor*/) const override { return {}; }
   DType dtype(TensorId /*tensor*/) const override { return config_.dtype; }
 
   absl::Status Read(TensorId tensor, Range rows, Range columns, std::byte* out) const override {
@@ -99,7 +100,19 @@ class RandomCheckpoint final : public Checkpoint {
     return absl::OkStatus();
   }
 
+  absl::Status ReadQuantized(TensorId /*tensor*/, Range /*rows*/, Range /*columns*/,
+                             QuantizedRows& /*out*/) const override {
+    return OnlyFloats();
+  }
+  absl::StatusOr<std::vector<int32_t>> ReadColumnOrder(TensorId /*tensor*/) const override {
+    return OnlyFloats();
+  }
+
  private:
+  static absl::Status OnlyFloats() {
+    return absl::InternalError("random weights are floats until QuantizeOnLoad");
+  }
+
   const ModelConfig config_;
   std::map<std::pair<Role, bool>, std::vector<std::byte>> pools_;  // By role, and whether a bias.
 };
