@@ -112,6 +112,7 @@ std::string StatusJson(const v1::GetStatusResponse& status) {
   return ToJsonLine(
              {{"model", status.model()},
               {"quantization", status.quantization()},
+              {"kv_cache_dtype", status.kv_cache_dtype()},
               {"fits", true},
               {"max_model_len", status.max_model_len()},
               {"vocab_size", status.vocab_size()},
@@ -158,8 +159,10 @@ std::string StatusTable(const v1::GetStatusResponse& status) {
     host_width = std::max<int>(host_width, rank.host().size());
   }
   absl::StrAppend(&table, absl::StrJoin(LedgerTable(planned, measured), "\n"), "\n");
-  if (!status.quantization().empty())
+  if (!status.quantization().empty()) {
     absl::StrAppend(&table, QuantizationLine(status.quantization()), "\n");
+  }
+  absl::StrAppend(&table, "KV cache: ", status.kv_cache_dtype(), "\n");
   absl::StrAppend(&table, CapacityLine(CapacityOf(status), status.max_model_len()), "\n\n");
 
   absl::StrAppendFormat(&table, "rank  %-*s  %7s  device\n", host_width, "host", "pid");

@@ -47,7 +47,8 @@ class FakeEngine final : public Engine {
             .num_cached_tokens = 64,
             .num_generated_tokens = 12};
   }
-  std::string quantization() const override { return ""; }
+  std::string quantization() const override { return "fp8 by row"; }
+  std::string kv_cache_dtype() const override { return "int8"; }
   KvCapacity kv_capacity() const override { return {30, 960, 1.5}; }
   RequestCaps caps() const override { return caps_; }
   std::vector<MeasuredMemory> memory() const override {

@@ -330,7 +330,8 @@ TEST_F(ServerTest, StatusReportsTheEngine) {
       num_steps: 5 num_preemptions: 6 num_swaps: 3
       num_prompt_tokens: 90 num_cached_tokens: 64 num_generated_tokens: 12
       kv_capacity { num_blocks: 30 num_tokens: 960 num_full_requests: 1.5 }
-      caps { queued_bytes: 268435456 unsent_bytes: 268435456 })")
+      caps { queued_bytes: 268435456 unsent_bytes: 268435456 }
+      quantization: 'fp8 by row' kv_cache_dtype: 'int8')")
                                                                  .ShortDebugString());
 }
 

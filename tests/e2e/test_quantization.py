@@ -51,7 +51,7 @@ def test_a_model_that_fits_only_quantized_is_told_so_and_then_answers(serve, pb)
     ]
 
     server = serve(*job, "--quantization", "int8")
-    assert "Weights: int8 by row; the output head in int8 in groups of 64" in server.log
+    assert "Weights: int8 by row; the embedding and output head in int8" in server.log
     request = pb.GenerateRequest(
         messages=[{"role": "user", "content": "What is the capital of France?"}],
         sampling={"temperature": 0, "max_tokens": 12},

@@ -226,6 +226,7 @@ v1::GetStatusResponse DescribeServer(const ServedModel& model, const Engine& eng
   status.set_max_model_len(engine.limits().max_model_len);
   status.set_vocab_size(engine.limits().vocab_size);
   status.set_quantization(engine.quantization());
+  status.set_kv_cache_dtype(engine.kv_cache_dtype());
   status.set_supports_chat(model.chat_template.ok());
   const std::vector<MeasuredMemory> memory = engine.memory();
   for (const RankInfo& rank : engine.ranks())

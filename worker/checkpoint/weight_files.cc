@@ -35,7 +35,8 @@ absl::Status NoWeights(const fs::path& folder) {
   }
   return absl::NotFoundError(
       absl::StrCat(folder.string(), " has neither model.safetensors nor ",
-                   "model.safetensors.index.json; `--load-format dummy` runs without weights"));
+                   "model.safetensors.index.json; rename a lone weights file to the former, or run "
+                   "without weights with `--load-format dummy`"));
 }
 
 }  // namespace

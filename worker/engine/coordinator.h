@@ -11,6 +11,7 @@
 #include "worker/engine/engine.h"
 #include "worker/engine/load_log.h"
 #include "worker/engine/rank.h"
+#include "worker/plan/ledger_table.h"
 #include "worker/plan/quantization_choice.h"
 #include "worker/scheduler/kv_sizer.h"
 #include "worker/scheduler/scheduler.h"
@@ -42,6 +43,9 @@ class Coordinator final : public Engine {
   KvCapacity kv_capacity() const override { return rank_.job().kv_capacity(); }
   RequestCaps caps() const override { return rank_.job().caps; }
   std::string quantization() const override { return DescribeFormats(rank_.job().config); }
+  std::string kv_cache_dtype() const override {
+    return std::string(KvDTypeName(rank_.job().kv_format));
+  }
   std::vector<MeasuredMemory> memory() const override;
 
  private:

@@ -47,6 +47,7 @@ class Engine {
   virtual KvCapacity kv_capacity() const = 0;
   virtual RequestCaps caps() const = 0;
   virtual std::string quantization() const = 0;  // In words; empty for floats.
+  virtual std::string kv_cache_dtype() const = 0;
 
   // By rank. KV is current, and the overhead at most a few seconds old.
   virtual std::vector<MeasuredMemory> memory() const = 0;

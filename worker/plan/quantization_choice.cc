@@ -146,8 +146,10 @@ std::string DescribeFormats(const ModelConfig& config) {
                                        : absl::StrCat(format, " (", count,
                                                       count == 1 ? " matrix)" : " matrices)"));
   }
-  return absl::StrCat(absl::StrJoin(parts, ", "), "; the output head in ",
-                      Describe(config.format(HeadRole(config), 0)));
+  return absl::StrCat(
+      absl::StrJoin(parts, ", "),
+      config.Find(Role::kHead) ? "; the output head in " : "; the embedding and output head in ",
+      Describe(config.format(HeadRole(config), 0)));
 }
 
 }  // namespace lockstep
