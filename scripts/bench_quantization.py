@@ -46,8 +46,8 @@ def speed(address: str, phase: str, prompt_tokens: int, output_tokens: int) -> f
 
 
 def flags(name: str) -> list[str]:
-    body, _, head = name.partition(",")
-    return [f"--quantization={body}", f"--head-quantization={head or 'auto'}"]
+    names = ("quantization", "head-quantization", "kv-cache-dtype")
+    return [f"--{flag}={word}" for flag, word in zip(names, name.split(","), strict=False)]
 
 
 def measure(model: str, name: str) -> Round:
@@ -64,8 +64,8 @@ def measure(model: str, name: str) -> Round:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="bench-quantization", description=__doc__)
     parser.add_argument("--model", default=SMOLLM2, help="with float weights (default: SmolLM2)")
-    parser.add_argument("--rounds", type=int, default=5, help="of timing, interleaved")
-    parser.add_argument("formats", nargs="*", default=FORMATS, metavar="FORMAT[,HEAD_FORMAT]")
+    parser.add_argument("--rounds", type=int, default=3, help="of timing, interleaved")
+    parser.add_argument("formats", nargs="*", default=FORMATS, metavar="FORMAT[,HEAD[,KV]]")
     options = parser.parse_args()
     model, formats = options.model, options.formats
 

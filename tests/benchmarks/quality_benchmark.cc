@@ -1,6 +1,6 @@
 // Measures what each weight format costs a model's predictions, through the CPU's real kernels.
 //
-//   quality_benchmark FOLDER NUM_WINDOWS FORMAT[,HEAD_FORMAT]... < TEXT
+//   quality_benchmark FOLDER NUM_WINDOWS FORMAT[,HEAD[,KV]]... < TEXT
 //
 // The text's first tokens are cut into windows of 512. Each format gets a line of JSON with its
 // perplexity, and its mean KL divergence over the whole vocabulary from the model as it is stored.
@@ -42,10 +42,13 @@ class Model {
   Model(const std::filesystem::path& folder, absl::string_view formats) {
     EngineOptions options = {
         .max_model_len = kWindow, .max_num_seqs = 1, .max_num_batched_tokens = kWindow};
-    const auto [body, head] = std::pair<std::string, std::string>(absl::StrSplit(formats, ','));
-    options.quantization = FindWord(body);
-    if (!head.empty())
-      options.head_quantization = FindWord(head) ? FindWord(head)->codes : Codes::kNone;
+    std::vector<std::string> words = absl::StrSplit(formats, ',');
+    words.resize(3, "auto");
+    options.quantization = FindWord(words[0]);
+    if (words[1] != "auto")
+      options.head_quantization = words[1] == "none" ? Codes::kNone : FindWord(words[1])->codes;
+    if (words[2] != "auto")
+      options.kv_cache_dtype = words[2] == "int8" ? KvDType::kInt8 : KvDType::kFp8;
 
     ModelConfig config = ReadModelConfig(folder).value();
     std::unique_ptr<Checkpoint> checkpoint = OpenCheckpoint(folder, config).value();
@@ -90,7 +93,7 @@ std::vector<float> Logprobs(std::span<const float> logits) {
 int Main(std::span<char*> arguments) {
   int num_windows = 0;
   if (arguments.size() < 4 || !absl::SimpleAtoi(arguments[2], &num_windows) || num_windows < 1) {
-    std::cerr << "usage: quality_benchmark FOLDER NUM_WINDOWS FORMAT[,HEAD_FORMAT]... < TEXT\n";
+    std::cerr << "usage: quality_benchmark FOLDER NUM_WINDOWS FORMAT[,HEAD[,KV]]... < TEXT\n";
     return 2;
   }
   const std::filesystem::path folder = arguments[1];
