@@ -57,7 +57,7 @@ GroupScale QuantizeToIntegers(const Quantization& format, std::span<const float>
 struct Ladder {
   explicit Ladder(const std::array<float, 16>& values) {
     std::iota(codes.begin(), codes.end(), 0);
-    std::ranges::stable_sort(codes, {}, [&](uint8_t code) { return values[code]; });
+    std::ranges::sort(codes, {}, [&](uint8_t code) { return std::pair(values[code], code); });
     for (size_t i = 0; i < bounds.size(); ++i)
       bounds[i] = (values[codes[i]] + values[codes[i + 1]]) / 2;
   }
