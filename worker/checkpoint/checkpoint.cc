@@ -14,6 +14,7 @@
 #include "worker/base/status.h"
 #include "worker/checkpoint/family.h"
 #include "worker/checkpoint/quantized/method.h"
+#include "worker/checkpoint/to_floats.h"
 #include "worker/checkpoint/weight_files.h"
 
 namespace lockstep {
@@ -39,12 +40,10 @@ struct Weight {
   }
 
   absl::StatusOr<std::vector<float>> ReadRow(int row) const {
+    std::vector<std::byte> stored(int64_t{shape.columns} * ElementBytes(dtype));
+    RETURN_IF_ERROR(Read({row, row + 1}, {0, shape.columns}, stored.data()));
     std::vector<float> values(shape.columns);
-    std::vector<uint16_t> halves(shape.columns);
-    void* out = dtype == DType::kFloat32 ? static_cast<void*>(values.data()) : halves.data();
-    RETURN_IF_ERROR(Read({row, row + 1}, {0, shape.columns}, static_cast<std::byte*>(out)));
-    if (dtype == DType::kBFloat16) std::ranges::transform(halves, values.begin(), BFloat16ToFloat);
-    if (dtype == DType::kFloat16) std::ranges::transform(halves, values.begin(), Float16ToFloat);
+    ToFloats(stored.data(), dtype, values);
     return values;
   }
 };

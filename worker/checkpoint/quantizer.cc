@@ -2,13 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <numeric>
 #include <utility>
 #include <vector>
 
-#include "kernels/packed_matrix.h"
 #include "worker/base/status.h"
+#include "worker/checkpoint/to_floats.h"
 
 namespace lockstep {
 namespace {
@@ -90,17 +89,11 @@ GroupScale QuantizeToFp8(const Quantization& format, std::span<const float> weig
   return {scale, 0};
 }
 
-// Returns false if any is not finite.
-bool ToFloats(const std::byte* stored, DType dtype, std::span<float> out) {
-  const auto* halves = reinterpret_cast<const uint16_t*>(stored);
-  if (dtype == DType::kFloat32) std::memcpy(out.data(), stored, out.size_bytes());
-  if (dtype == DType::kBFloat16)
-    std::transform(halves, halves + out.size(), out.begin(), BFloat16ToFloat);
-  if (dtype == DType::kFloat16)
-    std::transform(halves, halves + out.size(), out.begin(), Float16ToFloat);
+// It counts, since a loop that may stop early is not vectorized.
+bool AllFinite(std::span<const float> values) {
   int num_finite = 0;
-  for (const float value : out) num_finite += std::isfinite(value) ? 1 : 0;
-  return num_finite == std::ssize(out);
+  for (const float value : values) num_finite += std::isfinite(value) ? 1 : 0;
+  return num_finite == std::ssize(values);
 }
 
 class QuantizingCheckpoint final : public Checkpoint {
@@ -138,7 +131,8 @@ class QuantizingCheckpoint final : public Checkpoint {
         RETURN_IF_ERROR(
             Read(tensor, {first, std::min(first + kBatchRows, rows.end)}, whole, stored.data()));
       }
-      if (!ToFloats(&stored[row % kBatchRows * row_bytes], dtype(tensor), weights)) {
+      ToFloats(&stored[row % kBatchRows * row_bytes], dtype(tensor), weights);
+      if (!AllFinite(weights)) {
         return InvalidArgument("row ", rows.begin + row, " of ", config_.Find(tensor.role)->name,
                                " in layer ", tensor.layer,
                                " has a weight that is not finite, so it cannot be quantized; the "

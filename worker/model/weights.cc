@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "worker/base/status.h"
+#include "worker/checkpoint/to_floats.h"
 #include "worker/plan/matrix_cut.h"
 
 namespace lockstep {
@@ -147,7 +148,7 @@ class Loader {
     std::vector<std::byte> stored(int64_t{range.size()} * ElementBytes(dtype));
     if (status_.ok()) status_ = checkpoint_.Read(tensor, {0, 1}, range, stored.data());
     std::vector<float> values(range.size());
-    for (int i = 0; i < range.size(); ++i) values[i] = ElementToFloat(stored.data(), dtype, i);
+    ToFloats(stored.data(), dtype, values);
     return values;
   }
 

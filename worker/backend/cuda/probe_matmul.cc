@@ -41,60 +41,58 @@ std::vector<std::byte> RandomStrip(uint64_t key, const Quantization& format, int
   return bytes;
 }
 
+constexpr int kOutputs = kStripRows;
+
+// Has `multiply` take some random tokens through `matrices`, and appends the product to `outputs`.
+void AppendProduct(MatMulParams matrices, int num_tokens, auto multiply,
+                   std::vector<float>& outputs) {
+  const DeviceArray input(RandomBFloat16(1, num_tokens * matrices.depth, 1));
+  const DeviceArray out(std::vector<float>(size_t{kOutputs} * num_tokens));
+  matrices.dtype = DType::kBFloat16;
+  matrices.input = {input.data(), matrices.depth};
+  matrices.num_tokens = num_tokens;
+  matrices.num_outputs = kOutputs;
+  matrices.out = {out.data(), kOutputs};
+  matrices.out_dtype = DType::kFloat32;
+  multiply(matrices);
+  for (const float value : out.Read()) outputs.push_back(value);
+}
+
 }  // namespace
 
 std::vector<float> ProbeMatMul(Variant variant) {
-  constexpr int kOutputs = 32;
   constexpr int kDepth = 1056;  // A turn for every warp, and part of another for one.
-  const DeviceArray input(RandomBFloat16(1, kMaxSkinnyTokens * kDepth, 1));
   const DeviceArray weight(RandomBFloat16(2, kOutputs * kDepth, 0.1F));
   const DeviceArray gate(RandomBFloat16(3, kOutputs * kDepth, 0.1F));
+  const auto multiply = [&](const MatMulParams& params) { SkinnyMatMul(variant, params, nullptr); };
 
   std::vector<float> outputs;
   for (const int num_tokens : {3, 11}) {
     for (const bool gated : {false, true}) {
-      const DeviceArray out(std::vector<float>(size_t{kOutputs} * num_tokens));
-      SkinnyMatMul(variant,
-                   {.dtype = DType::kBFloat16,
-                    .input = {input.data(), kDepth},
-                    .num_tokens = num_tokens,
-                    .num_outputs = kOutputs,
-                    .depth = kDepth,
-                    .weight = weight.data(),
-                    .gate = gated ? gate.data() : nullptr,
-                    .out = {out.data(), kOutputs},
-                    .out_dtype = DType::kFloat32},
-                   nullptr);
-      for (const float value : out.Read()) outputs.push_back(value);
+      AppendProduct(
+          {.depth = kDepth, .weight = weight.data(), .gate = gated ? gate.data() : nullptr},
+          num_tokens, multiply, outputs);
     }
   }
   return outputs;
 }
 
 std::vector<float> ProbeQuantizedMatMul(Variant variant, std::span<const Quantization> formats) {
-  constexpr int kOutputs = kStripRows;
   constexpr int kDepth = 608;  // With the fewest warps, one of them gets part of a second turn.
+  const auto multiply = [&](const MatMulParams& params) {
+    QuantizedMatMul(variant, params, /*num_multiprocessors=*/0, nullptr);
+  };
   std::vector<float> outputs;
   for (Quantization format : formats) {
     format.group_size = 96;
-    const DeviceArray input(RandomBFloat16(1, kMaxQuantizedTokens * kDepth, 1));
     const DeviceArray weight(RandomStrip(2, format, kDepth));
     const DeviceArray gate(RandomStrip(3, format, kDepth));
     for (const auto& [num_tokens, gated] : {std::pair(3, true), {11, true}, {33, false}}) {
-      const DeviceArray out(std::vector<float>(size_t{kOutputs} * num_tokens));
-      QuantizedMatMul(variant,
-                      {.dtype = DType::kBFloat16,
-                       .input = {input.data(), kDepth},
-                       .num_tokens = num_tokens,
-                       .num_outputs = kOutputs,
-                       .depth = kDepth,
-                       .weight = weight.data(),
-                       .gate = gated ? gate.data() : nullptr,
-                       .quantization = format,
-                       .out = {out.data(), kOutputs},
-                       .out_dtype = DType::kFloat32},
-                      /*num_multiprocessors=*/0, nullptr);
-      for (const float value : out.Read()) outputs.push_back(value);
+      AppendProduct({.depth = kDepth,
+                     .weight = weight.data(),
+                     .gate = gated ? gate.data() : nullptr,
+                     .quantization = format},
+                    num_tokens, multiply, outputs);
     }
   }
   return outputs;
