@@ -1,8 +1,13 @@
 find_library(GRPC_REFLECTION grpc++_reflection REQUIRED)
 
+lockstep_library(transport
+  SOURCES grpc/transport.cc outbox.cc queue_budget.cc upload_gate.cc
+  PUBLIC absl::cord lockstep::base
+  PRIVATE lockstep::proto ${GRPC_REFLECTION})
+
 lockstep_library(api
-  SOURCES generation.cc grpc_messages.cc grpc_server.cc outbox.cc prompt.cc queue_budget.cc
-          rpc_transport.cc served_model.cc transcriber.cc upload_gate.cc work_pool.cc
-  PUBLIC absl::cord lockstep::base lockstep::chat_template lockstep::checkpoint lockstep::scheduler
-         lockstep::text
-  PRIVATE absl::random_random lockstep::proto ${GRPC_REFLECTION})
+  SOURCES generation.cc grpc/messages.cc grpc_server.cc prompt.cc served_model.cc transcriber.cc
+          work_pool.cc
+  PUBLIC lockstep::chat_template lockstep::checkpoint lockstep::scheduler lockstep::text
+         lockstep::transport
+  PRIVATE absl::random_random lockstep::proto)

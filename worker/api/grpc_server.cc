@@ -15,8 +15,8 @@
 #include <google/protobuf/stubs/logging.h>
 
 #include "grpc/health/v1/health.pb.h"
-#include "worker/api/grpc_messages.h"
-#include "worker/api/rpc_transport.h"
+#include "worker/api/grpc/messages.h"
+#include "worker/api/grpc/transport.h"
 #include "worker/api/work_pool.h"
 #include "worker/base/status.h"
 
@@ -25,7 +25,7 @@ namespace {
 
 using grpc::health::v1::HealthCheckRequest;
 using grpc::health::v1::HealthCheckResponse;
-using CallPtr = std::shared_ptr<RpcCall>;
+using CallPtr = std::shared_ptr<Call>;
 
 constexpr char kServiceName[] = "lockstep.v1.GenerateService";
 
@@ -72,7 +72,7 @@ class Reply {
 
   Request TakeRequest() { return std::move(generation_.request); }
 
-  void Deliver(const RequestUpdate& update, RpcCall& call, Engine& engine) {
+  void Deliver(const RequestUpdate& update, Call& call, Engine& engine) {
     Charge& charge = *call.charge();
     charge.ForceResize(charge.size() + std::ssize(update.output) * Generation::kBytesPerToken);
     for (const ScoredToken& token : update.prompt) response_.AddPromptLogprob(token);
@@ -111,7 +111,7 @@ class Server final : public GrpcServer {
         {"grpc.health.v1.Health",
          {{"Check", std::bind_front(&Server::Health, this, /*watches=*/false), /*is_probe=*/true},
           {"Watch", std::bind_front(&Server::Health, this, /*watches=*/true)}}}};
-    ASSIGN_OR_RETURN(transport_, RpcTransport::Listen(host, port, kMaxRequestBytes, patience,
+    ASSIGN_OR_RETURN(transport_, RpcTransport::Listen({.host = host, .grpc_port = port}, patience,
                                                       std::move(services)));
     transport_->Start();
     return absl::OkStatus();
@@ -121,7 +121,7 @@ class Server final : public GrpcServer {
     if (transport_ == nullptr) return;
     transport_->Post([this] {
       Enter(Phase::kDraining);
-      for (const std::weak_ptr<RpcCall>& watcher : watchers_) {
+      for (const std::weak_ptr<Call>& watcher : watchers_) {
         if (const CallPtr call = watcher.lock()) call->Fail(Availability());
       }
     });
@@ -280,13 +280,13 @@ class Server final : public GrpcServer {
     phase_ = phase;
     if (phase == Phase::kDraining) transport_->output().DismissLine(Availability());
     if (health() == before) return;
-    for (const std::weak_ptr<RpcCall>& watcher : watchers_) {
+    for (const std::weak_ptr<Call>& watcher : watchers_) {
       if (const CallPtr call = watcher.lock()) call->Send(HealthMessage(health()));
     }
   }
 
   Phase phase_ = Phase::kLoading;
-  std::vector<std::weak_ptr<RpcCall>> watchers_;
+  std::vector<std::weak_ptr<Call>> watchers_;
   // Set once, before the pool gets any work.
   const ServedModel* model_ = nullptr;
   Engine* engine_ = nullptr;

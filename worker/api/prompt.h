@@ -12,14 +12,12 @@
 #include <absl/status/statusor.h>
 
 #include "kernels/types.h"
+#include "worker/api/options.h"
 #include "worker/api/served_model.h"
 #include "worker/scheduler/request.h"
 #include "worker/text/memory_check.h"
 
 namespace lockstep {
-
-// The most that a client may send at once, and the most text that it may ask to have decoded.
-inline constexpr size_t kMaxRequestBytes = size_t{16} << 20;
 
 struct TextPrompt {
   std::string text;

@@ -1,4 +1,4 @@
-#include "worker/api/rpc_transport.h"
+#include "worker/api/grpc/transport.h"
 
 #include <netdb.h>
 #include <pthread.h>
@@ -106,12 +106,13 @@ grpc::ByteBuffer ToByteBuffer(const absl::Cord& message) {
 }
 
 // Each operation under way holds a reference to it.
-class Call final : public RpcCall,
-                   public std::enable_shared_from_this<Call>,
-                   UploadGate::Upload,
-                   Outbox::Call {
+class GrpcCall final : public Call,
+                       public std::enable_shared_from_this<GrpcCall>,
+                       UploadGate::Upload,
+                       Outbox::Call {
  public:
-  Call(const RpcMethod& method, Completions& completions, UploadGate& gate, OutputBudget& output)
+  GrpcCall(const RpcMethod& method, Completions& completions, UploadGate& gate,
+           OutputBudget& output)
       : method_(method), completions_(completions), gate_(gate), outbox_(output, *this) {}
 
   // Only the headers have come so far.
@@ -269,7 +270,7 @@ class RawService final : public grpc::Service {
   int num_methods() const { return methods_.size(); }
   const RpcMethod& method(int index) const { return methods_[index]; }
 
-  void Request(int index, Call& call, grpc::ServerCompletionQueue* queue, void* tag) {
+  void Request(int index, GrpcCall& call, grpc::ServerCompletionQueue* queue, void* tag) {
     RequestAsyncBidiStreaming(index, &call.context, &call.stream, queue, queue, tag);
   }
 
@@ -338,6 +339,7 @@ class Transport final : public RpcTransport {
     quota_.Resize(caps.queued_bytes + max_request_bytes_);
   }
 
+  const std::shared_ptr<QueueBudget>& queue() const override { return queued_; }
   OutputBudget& output() override { return output_; }
 
   void Post(std::function<void()> task) override {
@@ -435,8 +437,8 @@ class Transport final : public RpcTransport {
 
   void AwaitCall(RawService& service, int index) {
     const RpcMethod& method = service.method(index);
-    const auto call = std::make_shared<Call>(method, completions_,
-                                             method.is_probe ? probe_uploads_ : uploads_, output_);
+    const auto call = std::make_shared<GrpcCall>(
+        method, completions_, method.is_probe ? probe_uploads_ : uploads_, output_);
     void* done = completions_.Expect([this, call](bool) {
       --num_calls_;
       call->Abandon();
@@ -510,8 +512,9 @@ absl::Status CheckCanBind(const std::string& host, int port, absl::string_view f
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<RpcTransport>> RpcTransport::Listen(
-    const std::string& host, int port, size_t max_request_bytes, Patience patience,
-    std::vector<RpcService> services) {
+    const ListenOptions& options, Patience patience, std::vector<RpcService> services) {
+  const std::string& host = options.host;
+  const int port = options.grpc_port;
   // What matters comes back as a status, and no client may fill our log.
   gpr_set_log_function([](gpr_log_func_args* entry) { VLOG(1) << "gRPC: " << entry->message; });
 
@@ -522,8 +525,8 @@ absl::StatusOr<std::unique_ptr<RpcTransport>> RpcTransport::Listen(
   if (port < 0 || port > UINT16_MAX) return InvalidArgument(failure, ": ports go from 0 to 65535");
   RETURN_IF_ERROR(CheckCanBind(name, port, failure));
 
-  auto transport =
-      std::make_unique<Transport>(address, max_request_bytes, patience, std::move(services));
+  auto transport = std::make_unique<Transport>(address, options.max_request_bytes, patience,
+                                               std::move(services));
   if (!transport->listening()) {
     RETURN_IF_ERROR(CheckCanBind(name, port, failure));  // Someone may have been quicker.
     return absl::UnavailableError(failure);

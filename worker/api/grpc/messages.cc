@@ -1,4 +1,4 @@
-#include "worker/api/grpc_messages.h"
+#include "worker/api/grpc/messages.h"
 
 #include <algorithm>
 #include <optional>
