@@ -62,6 +62,13 @@ TEST_F(DetokenizerTest, SkipsSpecialTokensOnRequestAndUnknownIdsAlways) {
   EXPECT_EQ(Decode(*fallback_, ids, /*skip_special_tokens=*/false), "<s><think>");
 }
 
+TEST_F(DetokenizerTest, ShowsTheSpecialTokensThatItIsToldToKeep) {
+  EXPECT_TRUE(fallback_->IsSpecial(bos_));
+  EXPECT_FALSE(fallback_->IsSpecial(the_));
+  EXPECT_THAT(Stream(*fallback_, {bos_}, {.kept_special_tokens = {bos_}}), ElementsAre("<s>", ""));
+  EXPECT_THAT(Stream(*fallback_, {bos_}, {.kept_special_tokens = {the_}}), ElementsAre("", ""));
+}
+
 TEST_F(DetokenizerTest, SkipsASpecialTokenThatTheNormalizerRespells) {
   TokenizerFile file = ByteFallbackFile();
   file.added_tokens = R"([{"content": "<s>", "special": true, "normalized": true}])";
@@ -83,6 +90,13 @@ TEST_F(DetokenizerTest, HoldsTheStartOfAStopStringUntilItIsDecided) {
   EXPECT_THAT(Stream(*byte_level_, {stop_, '!', '!'}, options), ElementsAre("ST", "", "", ""));
   EXPECT_THAT(Stream(*byte_level_, {stop_, '!', '?'}, options), ElementsAre("ST", "", "OP!?", ""));
   EXPECT_THAT(Stream(*byte_level_, {stop_, '!'}, options), ElementsAre("ST", "", "OP!"));
+}
+
+TEST_F(DetokenizerTest, HoldsNothingIfTheTextIncludesItsStopString) {
+  const Detokenizer::Options options = {.stop_strings = {"P!S"}, .include_stop_string = true};
+  EXPECT_THAT(Stream(*byte_level_, {stop_, '!', stop_, '?'}, options),
+              ElementsAre("STOP", "!", "S", "", ""));
+  EXPECT_THAT(Stream(*byte_level_, {stop_, '!'}, options), ElementsAre("STOP", "!", ""));
 }
 
 TEST_F(DetokenizerTest, IgnoresStopStringsThatNoTextCanHold) {

@@ -1,5 +1,6 @@
 #include "worker/text/detokenizer.h"
 
+#include <algorithm>
 #include <utility>
 
 #include <absl/strings/str_cat.h>
@@ -13,12 +14,18 @@ namespace lockstep {
 Detokenizer::Detokenizer(const Tokenizer& tokenizer, Options options)
     : decoder_(&tokenizer.decoder()),
       skip_special_tokens_(options.skip_special_tokens),
+      kept_special_tokens_(std::move(options.kept_special_tokens)),
       num_spaces_to_strip_(options.continues_text ? 0 : decoder_->num_stripped_spaces()),
-      stop_strings_(std::move(options.stop_strings)) {}
+      stop_strings_(std::move(options.stop_strings), options.include_stop_string) {}
+
+bool Detokenizer::Skips(TokenId id) const {
+  return skip_special_tokens_ && decoder_->IsSpecial(id) &&
+         std::ranges::count(kept_special_tokens_, id) == 0;
+}
 
 std::string Detokenizer::Push(TokenId id) {
   const absl::string_view bytes = decoder_->Bytes(id);
-  if (bytes.empty() || (skip_special_tokens_ && decoder_->IsSpecial(id))) return "";
+  if (bytes.empty() || Skips(id)) return "";
   std::string text;
   if (!decoder_->IsFallbackByte(id)) {
     if (byte_run_ != ByteRun::kNone) TakeRest(text);

@@ -21,7 +21,10 @@ class Detokenizer {
  public:
   struct Options {
     std::vector<std::string> stop_strings;  // None is empty.
+    // The text ends with the stop string that matched, so none of it is held back.
+    bool include_stop_string = false;
     bool skip_special_tokens = true;
+    std::vector<TokenId> kept_special_tokens;  // Shown even so, as tool-call markers must be.
     // The tokens continue a prompt, so the space that starts the first word is part of the text.
     bool continues_text = false;
   };
@@ -29,7 +32,7 @@ class Detokenizer {
   // `tokenizer` must outlive this object.
   Detokenizer(const Tokenizer& tokenizer, Options options);
 
-  // The text that `id` releases. Nothing from a stop string onward is ever released.
+  // The text that `id` releases. Nothing after a stop string is ever released.
   std::string Push(TokenId id);
 
   // What is still held when the sequence ends for another reason.
@@ -39,6 +42,8 @@ class Detokenizer {
   const std::string* matched_stop() const { return stop_strings_.matched(); }
 
  private:
+  bool Skips(TokenId id) const;
+
   // These two move bytes from `unfinished_` to `text`, with U+FFFD for what is not UTF-8.
   void TakeFinishedChars(std::string& text);
   void TakeRest(std::string& text);
@@ -47,6 +52,7 @@ class Detokenizer {
 
   const TokenDecoder* decoder_;
   bool skip_special_tokens_;
+  std::vector<TokenId> kept_special_tokens_;
   int num_spaces_to_strip_;
   std::string unfinished_;  // Between calls, the start of one character.
   // Whether the last token was a <0xNN>, and whether the run of those has had a bad byte.

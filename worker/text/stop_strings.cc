@@ -15,7 +15,8 @@ uint32_t StopStrings::Search::Advance(uint32_t size, char byte) const {
   return text[size] == byte ? size + 1 : 0;
 }
 
-StopStrings::StopStrings(std::vector<std::string> strings) {
+StopStrings::StopStrings(std::vector<std::string> strings, bool releases_match)
+    : releases_match_(releases_match) {
   std::ranges::sort(strings, std::greater(), &std::string::size);
   for (std::string& text : strings) {
     if (text.empty() || ValidUtf8Size(text) < text.size()) continue;
@@ -29,7 +30,7 @@ StopStrings::StopStrings(std::vector<std::string> strings) {
 
 absl::string_view StopStrings::Held() const {
   const auto furthest = std::ranges::max_element(searches_, {}, &Search::matched_size);
-  if (furthest == searches_.end()) return {};
+  if (releases_match_ || furthest == searches_.end()) return {};
   return {furthest->text.data(), furthest->matched_size};
 }
 
@@ -45,7 +46,7 @@ std::string StopStrings::Push(absl::string_view text) {
       search.matched_size = search.Advance(search.matched_size, text[end - 1]);
       if (search.matched_size == search.text.size()) {
         matched_ = &search - searches_.data();
-        return release(held.size() + end - search.text.size());
+        return release(held.size() + end - (releases_match_ ? 0 : search.text.size()));
       }
     }
   }

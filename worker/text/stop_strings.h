@@ -14,8 +14,9 @@ namespace lockstep {
 // A byte costs amortized constant time per string, however long the strings are.
 class StopStrings {
  public:
-  // Strings that are empty or not UTF-8 never match.
-  explicit StopStrings(std::vector<std::string> strings);
+  // Strings that are empty or not UTF-8 never match. With `releases_match`, the string that appears
+  // is passed through too, and nothing is held back.
+  explicit StopStrings(std::vector<std::string> strings, bool releases_match = false);
 
   // The memory that the search for `stop` holds, at most.
   static size_t BytesFor(const std::string& stop) {
@@ -45,6 +46,7 @@ class StopStrings {
   absl::string_view Held() const;
 
   std::vector<Search> searches_;  // The longest first.
+  bool releases_match_;
   std::optional<size_t> matched_;
 };
 

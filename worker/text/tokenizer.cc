@@ -96,6 +96,15 @@ absl::Status Tokenizer::Stages::EncodePiece(absl::string_view text, bool starts_
   });
 }
 
+bool Tokenizer::Exists(const std::filesystem::path& folder) {
+  const auto has = [&](const char* name) {
+    std::error_code ignored;
+    return std::filesystem::exists(folder / name, ignored);
+  };
+  return has("tokenizer.json") || (has("vocab.json") && has("merges.txt")) ||
+         has("tokenizer.model");
+}
+
 absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(const std::filesystem::path& folder) {
   ASSIGN_OR_RETURN(TokenizerSpec spec, ReadTokenizerJson(folder / "tokenizer.json"));
   return std::make_unique<Tokenizer>(std::move(spec));
@@ -145,6 +154,8 @@ int Tokenizer::max_token_bytes() const {
 }
 
 absl::string_view Tokenizer::Bytes(TokenId id) const { return stages_->decoder.Bytes(id); }
+
+bool Tokenizer::IsSpecial(TokenId id) const { return stages_->decoder.IsSpecial(id); }
 
 const TokenDecoder& Tokenizer::decoder() const { return stages_->decoder; }
 

@@ -23,6 +23,9 @@ struct TokenizerSpec;
 // Immutable: any thread may call it.
 class Tokenizer {
  public:
+  // Whether `folder` has a tokenizer.json, a vocab.json with a merges.txt, or a tokenizer.model.
+  static bool Exists(const std::filesystem::path& folder);
+
   // Reads `folder`/tokenizer.json.
   static absl::StatusOr<std::unique_ptr<Tokenizer>> Load(const std::filesystem::path& folder);
   explicit Tokenizer(TokenizerSpec spec);
@@ -45,6 +48,9 @@ class Tokenizer {
 
   // The bytes that a token adds in the middle of a text; empty for an id without a token.
   absl::string_view Bytes(TokenId id) const;
+
+  // Whether decoding may skip the token. Takes any id.
+  bool IsSpecial(TokenId id) const;
 
   // For Detokenizer.
   const TokenDecoder& decoder() const;
