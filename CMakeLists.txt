@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(lockstep VERSION 0.1.0 LANGUAGES C CXX)
 
 option(LOCKSTEP_BUILD_TESTS "Build the tests and the benchmarks" OFF)
+option(LOCKSTEP_FUZZ "Instrument everything for libFuzzer, as scripts/fuzz does" OFF)
 option(LOCKSTEP_WERROR "Treat warnings as errors" OFF)
 
 include(cmake/Toolchain.cmake)

@@ -20,6 +20,12 @@ if(LOCKSTEP_WERROR)
 endif()
 add_link_options(LINKER:--as-needed)
 
+if(LOCKSTEP_FUZZ)
+  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -gline-tables-only -DNDEBUG -D_GLIBCXX_ASSERTIONS")
+  add_compile_options(-fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
 find_program(CCACHE ccache)
 if(CCACHE)
   # Relative paths let every checkout share one cache.

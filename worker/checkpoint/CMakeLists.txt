@@ -1,11 +1,16 @@
+lockstep_library(weight_files
+  SOURCES safetensors.cc weight_files.cc
+  PUBLIC lockstep::base
+  PRIVATE simdjson::simdjson)
+
 lockstep_library(checkpoint
   SOURCES checkpoint.cc config_reader.cc dummy_checkpoint.cc family.cc generation_config.cc
-          model_config.cc quantizer.cc rope.cc safetensors.cc weight_files.cc
+          model_config.cc quantizer.cc rope.cc
           quantized/awq.cc quantized/bitsandbytes.cc quantized/compressed_tensors.cc
           quantized/fp8.cc quantized/gptq.cc quantized/grids.cc quantized/method.cc
           quantized/module_names.cc quantized/quantized_matrix.cc
-  PUBLIC lockstep::base lockstep::kernels
-  PRIVATE PkgConfig::pcre2 simdjson::simdjson)
+  PUBLIC lockstep::base lockstep::kernels lockstep::weight_files
+  PRIVATE PkgConfig::pcre2)
 # Their loops visit every weight, and -O2 vectorizes none of them.
 set_source_files_properties(quantized/bitsandbytes.cc quantized/grids.cc
   quantized/quantized_matrix.cc PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=off")

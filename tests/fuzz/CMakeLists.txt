@@ -1,0 +1,1 @@
+lockstep_fuzzer(safetensors LIBRARIES lockstep::weight_files)
