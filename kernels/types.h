@@ -28,8 +28,6 @@ inline Range EvenPart(int count, int num_parts, int index) {
 
 enum class DType : uint8_t { kFloat32, kBFloat16, kFloat16 };
 
-enum class Activation : uint8_t { kSilu, kGeluTanh };
-
 constexpr int ElementBytes(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
 
 template <typename T>

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "kernels/activation.h"
 #include "kernels/cpu/vector.h"
-#include "kernels/types.h"
 
 namespace lockstep {
 

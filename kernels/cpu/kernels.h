@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "kernels/activation.h"
 #include "kernels/kv_block.h"
 #include "kernels/packed_matrix.h"
 

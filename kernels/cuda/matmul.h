@@ -2,6 +2,7 @@
 // finishes a larger one that cuBLASLt has multiplied.
 #pragma once
 
+#include "kernels/activation.h"
 #include "kernels/cuda/kernels.h"
 #include "kernels/quantization.h"
 

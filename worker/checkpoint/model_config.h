@@ -10,6 +10,7 @@
 
 #include <absl/status/statusor.h>
 
+#include "kernels/activation.h"
 #include "kernels/quantization.h"
 #include "kernels/types.h"
 
