@@ -13,8 +13,8 @@ absl::Status Run(Launch launch, const GenerateOptions& request) {
   launch.options.server.shutdown_timeout_seconds = 0;
   absl::Status answer = absl::UnavailableError("no answer");
   std::jthread client;
-  const absl::Status job = SuperviseJob(launch, [&](const std::string& address) {
-    client = std::jthread([&, address] {
+  const absl::Status job = SuperviseJob(launch, [&](const Addresses& addresses) {
+    client = std::jthread([&, address = addresses.grpc] {
       answer = Generate(address, request);
       if (!absl::IsUnavailable(answer)) StopJob();
     });

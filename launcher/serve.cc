@@ -5,8 +5,8 @@
 namespace lockstep {
 
 absl::Status Serve(const Launch& launch) {
-  return SuperviseJob(
-      launch, [](const std::string& address) { LOG(INFO) << "ready: gRPC on " << address; });
+  return SuperviseJob(launch,
+                      [](const Addresses& addresses) { LOG(INFO) << ReadyLine(addresses); });
 }
 
 }  // namespace lockstep

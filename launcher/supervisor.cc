@@ -28,7 +28,7 @@ constexpr absl::Duration kPatience = absl::Seconds(3);
 
 class Supervisor {
  public:
-  Supervisor(Mpirun mpirun, const ServerOptions& options, std::function<void(std::string)> on_ready)
+  Supervisor(Mpirun mpirun, const ServerOptions& options, OnReady on_ready)
       : mpirun_(std::move(mpirun)), options_(options), on_ready_(std::move(on_ready)) {}
 
   absl::Status Run(int orders_fd) {
@@ -100,7 +100,7 @@ class Supervisor {
 
   Mpirun mpirun_;
   const ServerOptions& options_;
-  std::function<void(std::string)> on_ready_;
+  OnReady on_ready_;
 
   std::string line_;
   bool ready_ = false;
@@ -112,15 +112,14 @@ class Supervisor {
 
 }  // namespace
 
-absl::Status SuperviseJob(const Launch& launch, std::function<void(std::string)> on_ready) {
+absl::Status SuperviseJob(const Launch& launch, OnReady on_ready) {
   const JobOptions& options = launch.options;
   ASSIGN_OR_RETURN(const int num_ranks, CheckLaunch(options));
   ASSIGN_OR_RETURN(const std::filesystem::path folder, FetchModel(options, num_ranks));
 
-  // The workers get the folder, so they need no network; the name comes first, so a flag overrides
-  // it.
+  // The workers get the folder, so they need no network.
   std::vector<std::string> arguments = {absolute(folder), "--supervised",
-                                        "--served-model-name=" + options.source.model};
+                                        "--model-as-typed=" + options.source.model};
   arguments.insert(arguments.end(), launch.worker_flags.begin(), launch.worker_flags.end());
   const int orders_fd = OrdersFromSignals().read_end.get();
   ASSIGN_OR_RETURN(Mpirun mpirun, Mpirun::Start(num_ranks, arguments));

@@ -6,6 +6,7 @@
 
 #include <absl/status/status.h>
 
+#include "worker/cluster/launcher_channel.h"
 #include "worker/flags.h"
 
 namespace lockstep {
@@ -15,9 +16,11 @@ struct Launch {
   std::vector<std::string> worker_flags;
 };
 
-// Checks the plan, fetches the model, starts the ranks, calls `on_ready` with their gRPC address,
+using OnReady = std::function<void(const Addresses&)>;
+
+// Checks the plan, fetches the model, starts the ranks, calls `on_ready` with their addresses,
 // and returns when all of them are gone. SIGTERM drains the job; SIGINT and StopJob stop it.
-absl::Status SuperviseJob(const Launch& launch, std::function<void(std::string)> on_ready);
+absl::Status SuperviseJob(const Launch& launch, OnReady on_ready);
 
 // For any thread, once the job is ready.
 void StopJob();

@@ -235,14 +235,45 @@ void AddEngineFlags(CLI::App& command, JobOptions& options) {
 
 void AddServerFlags(CLI::App& command, ServerOptions& options) {
   AddGroup(command, kServerGroup, [&] {
-    command.add_option("--host", options.host, "The address to listen on")->capture_default_str();
-    command.add_option("--grpc-port", options.grpc_port, "0 takes any free port")
-        ->check(CLI::Range(0, 65535))
-        ->capture_default_str();
+    ListenOptions& listen = options.listen;
+    command.add_option("--host", listen.host, "The address to listen on")->capture_default_str();
+    const CLI::Option* grpc = command.add_option("--grpc-port", listen.grpc_port, "0 takes any")
+                                  ->check(CLI::Range(0, 65535));
+    const CLI::Option* http =
+        command.add_option("--port", listen.http_port, "For HTTP")->check(CLI::Range(0, 65535));
+    command.parse_complete_callback([&listen, grpc, http] {
+      if (grpc->empty() && !http->empty()) listen.grpc_port = 0;
+      if (http->empty() && !grpc->empty()) listen.http_port = 0;
+    });
+    const auto add_one = [&](const char* name, std::vector<std::string>& list, const char* help) {
+      command.add_option_function<std::string>(
+          name, [&list](const std::string& text) { list = {text}; }, help);
+    };
+    add_one("--api-key", listen.api_keys, "A key that clients must send");
+    add_one("--allowed-origins", listen.allowed_origins, "Web pages that may call the server");
+    add_one("--served-model-name", options.model.names, "The model's name (default: MODEL)");
+    command.add_option("--ssl-certfile", listen.tls_certificate_file, "Use TLS");
+    command.add_option("--ssl-keyfile", listen.tls_key_file, "The certificate's key");
+    command.add_option("--payload-limit", listen.max_request_bytes, "Bytes in a request");
+    RequestPolicy& policy = options.policy;
+    command.add_option("--max-input-tokens", policy.max_input_tokens, "Tokens in a prompt");
+    command.add_option("--max-concurrent-requests", policy.max_concurrent_requests, "At once");
+    command.add_option("--max-logprobs", policy.max_logprobs, "Alternatives for each token");
+    command.add_option("--seed", policy.seed, "For requests that bring none");
+    ModelOverrides& model = options.model;
+    command.add_option("--chat-template", model.chat_template, "A file, or the template itself");
+    command.add_option("--default-chat-template-kwargs", model.template_kwargs, "A JSON object");
+    AddChoice<ToolFormat>(command, "--tool-call-parser", model.tool_format,
+                          {{"hermes", ToolFormat::kHermes},
+                           {"llama3_json", ToolFormat::kLlama3Json},
+                           {"mistral", ToolFormat::kMistral}},
+                          "How the model writes tool calls");
+    AddChoice<ReasoningFormat>(
+        command, "--reasoning-parser", model.reasoning_format,
+        {{"deepseek_r1", ReasoningFormat::kThink}, {"qwen3", ReasoningFormat::kThink}},
+        "How the model marks its reasoning");
     command.add_option("--endpoint-file", options.endpoint_file,
                        "Once ready, write the address and the ranks here, as JSON");
-    command.add_option("--served-model-name", options.served_model_name,
-                       "The model's name in answers (default: MODEL)");
     command
         .add_option("--shutdown-timeout", options.shutdown_timeout_seconds,
                     "Seconds that requests get to finish after SIGTERM")
@@ -282,7 +313,10 @@ std::optional<int> ParseWorkerCommandLine(int argc, char** argv, JobOptions& opt
   AddEngineFlags(app, options);
   AddServerFlags(app, options.server);
   app.add_flag("--supervised", options.supervised)->group("");
-  return ParseCommandLine(app, argc, argv);
+  app.add_option("--model-as-typed", options.model_as_typed)->group("");
+  const std::optional<int> exit_code = ParseCommandLine(app, argc, argv);
+  if (options.model_as_typed.empty()) options.model_as_typed = options.source.model;
+  return exit_code;
 }
 
 }  // namespace lockstep

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "worker/api/options.h"
 #include "worker/checkpoint/hub/hub.h"
 #include "worker/plan/options.h"
 
@@ -15,15 +16,16 @@ class App;
 namespace lockstep {
 
 struct ServerOptions {
-  std::string served_model_name;  // Empty: MODEL as it was typed.
-  std::string host = "127.0.0.1";
-  int grpc_port = 50051;
+  ListenOptions listen;
+  RequestPolicy policy;
+  ModelOverrides model;
   std::string endpoint_file;
   int shutdown_timeout_seconds = 30;
 };
 
 struct JobOptions {
   ModelSource source;
+  std::string model_as_typed;  // The launcher gives its workers a folder in place of a hub id.
   std::optional<int> num_ranks;
   EngineOptions engine;
   ServerOptions server;

@@ -40,7 +40,7 @@ std::string EndpointJson(const std::string& address, const std::vector<RankInfo>
 
 absl::Status Leader::Prepare(const std::filesystem::path& folder) {
   const ServerOptions& server = options_.server;
-  ASSIGN_OR_RETURN(server_, GrpcServer::Listen(server.host, server.grpc_port));
+  ASSIGN_OR_RETURN(server_, GrpcServer::Listen(server.listen.host, server.listen.grpc_port));
   if (const std::filesystem::path file = server.endpoint_file; !file.empty()) {
     std::error_code unreadable;
     if (const auto found = symlink_status(file, unreadable);
@@ -54,10 +54,8 @@ absl::Status Leader::Prepare(const std::filesystem::path& folder) {
       return FileError("write the --endpoint-file", file);
     }
   }
-  const std::string& name =
-      server.served_model_name.empty() ? options_.source.model : server.served_model_name;
-  ASSIGN_OR_RETURN(
-      model_, ServedModel::Load(name, folder, options_.engine.load_format != LoadFormat::kDummy));
+  ASSIGN_OR_RETURN(model_, ServedModel::Load(folder, options_.model_as_typed, server.model,
+                                             options_.engine.load_format != LoadFormat::kDummy));
   return absl::OkStatus();
 }
 
@@ -80,14 +78,14 @@ absl::Status Leader::Serve(Rank& rank) {
 }
 
 absl::Status Leader::Announce(const Rank& rank) const {
-  const std::string address = DialAddress(options_.server.host, server_->port());
+  const std::string address = DialAddress(options_.server.listen.host, server_->port());
   if (const std::string& file = options_.server.endpoint_file; !file.empty()) {
     RETURN_IF_ERROR(WriteFileAtomically(file, EndpointJson(address, rank.all_ranks()), 0600));
   }
   if (options_.supervised) {
-    std::cout << EncodeReport(address) << std::flush;
+    std::cout << EncodeReport(Addresses{.grpc = address}) << std::flush;
   } else {
-    LOG(INFO) << "ready: gRPC on " << address;
+    LOG(INFO) << ReadyLine({.grpc = address});
   }
   return absl::OkStatus();
 }

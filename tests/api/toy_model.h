@@ -64,7 +64,7 @@ inline ServedModel LoadToyModel(absl::string_view generation_config = R"({"eos_t
   folder.Write("config.json", "{}");
   folder.Write("generation_config.json", generation_config);
   if (with_tokenizer) WriteToyTokenizer(folder);
-  absl::StatusOr<ServedModel> model = ServedModel::Load("toy", folder.path(), with_tokenizer);
+  absl::StatusOr<ServedModel> model = ServedModel::Load(folder.path(), "toy", {}, with_tokenizer);
   CHECK(model.ok()) << model.status();
   return *std::move(model);
 }

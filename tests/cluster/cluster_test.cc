@@ -45,8 +45,8 @@ TEST(Host, RanksDivideIt) {
 }
 
 TEST(LauncherChannel, AReportIsOneLineWhateverItSays) {
-  for (const Report& report :
-       {Report("[::1]:80"), Report(absl::NotFoundError("no \"file\"\nlockstep-report 0 x"))}) {
+  for (const Report& report : {Report(Addresses{"[::1]:50051", "[::1]:80"}),
+                               Report(absl::NotFoundError("no \"file\"\nlockstep-report 0 x"))}) {
     const std::string line = EncodeReport(report);
     EXPECT_EQ(line.find('\n'), line.size() - 1);
     EXPECT_EQ(DecodeReport(line), report);

@@ -9,12 +9,26 @@
 #include "worker/text/utf8.h"
 
 namespace lockstep {
+namespace {
 
-absl::StatusOr<ServedModel> ServedModel::Load(std::string name, const std::filesystem::path& folder,
+// A path may be any bytes, and names are sent as text.
+std::string AsText(const std::string& name) {
+  return ValidUtf8Size(name) == name.size() ? name : absl::CHexEscape(name);
+}
+
+}  // namespace
+
+absl::StatusOr<ServedModel> ServedModel::Load(const std::filesystem::path& folder,
+                                              const std::string& source,
+                                              const ModelOverrides& overrides,
                                               bool needs_tokenizer) {
   ServedModel model;
-  // It defaults to a path, which may be any bytes, and it is sent as text.
-  model.name = ValidUtf8Size(name) == name.size() ? std::move(name) : absl::CHexEscape(name);
+  model.source = AsText(source);
+  for (const std::string& name : overrides.names) model.names.push_back(AsText(name));
+  if (model.names.empty()) model.names = {model.source};
+  model.name = model.names.front();
+  model.reply_format = {overrides.tool_format.value_or(ToolFormat::kNone),
+                        overrides.reasoning_format.value_or(ReasoningFormat::kNone)};
   ASSIGN_OR_RETURN(model.generation, ReadGenerationConfig(folder));
 
   std::error_code ignored;

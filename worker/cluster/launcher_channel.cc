@@ -48,9 +48,15 @@ const Pipe& OrdersFromSignals() {
   return *signal_pipe;
 }
 
+std::string ReadyLine(const Addresses& addresses) {
+  return absl::StrCat("ready: gRPC on ", addresses.grpc, " and HTTP on ", addresses.http);
+}
+
 std::string EncodeReport(const Report& report) {
-  return absl::StrCat(kMarker, static_cast<int>(report.status().code()), " ",
-                      absl::CEscape(report.ok() ? *report : report.status().message()), "\n");
+  const std::string text = report.ok() ? absl::StrCat(report->grpc, " ", report->http)
+                                       : std::string(report.status().message());
+  return absl::StrCat(kMarker, static_cast<int>(report.status().code()), " ", absl::CEscape(text),
+                      "\n");
 }
 
 std::optional<Report> DecodeReport(absl::string_view line) {
@@ -62,8 +68,9 @@ std::optional<Report> DecodeReport(absl::string_view line) {
   if (!absl::SimpleAtoi(fields.first, &code) || !absl::CUnescape(fields.second, &text)) {
     return std::nullopt;
   }
-  if (code == 0) return Report(std::move(text));
-  return Report(absl::Status(static_cast<absl::StatusCode>(code), text));
+  if (code != 0) return Report(absl::Status(static_cast<absl::StatusCode>(code), text));
+  std::pair<std::string, std::string> addresses = absl::StrSplit(text, ' ');
+  return Report(Addresses{std::move(addresses.first), std::move(addresses.second)});
 }
 
 }  // namespace lockstep

@@ -30,8 +30,19 @@ Order ReceiveOrder(int fd);
 // on this pipe, which lasts as long as the process.
 const Pipe& OrdersFromSignals();
 
-// From rank 0, a line each: the gRPC address once the job is ready, or why it has failed.
-using Report = absl::StatusOr<std::string>;
+// Where clients find a job, each as HOST:PORT.
+struct Addresses {
+  std::string grpc;
+  std::string http;
+
+  bool operator==(const Addresses&) const = default;
+};
+
+// What is logged once the job is ready. Scripts wait for it.
+std::string ReadyLine(const Addresses& addresses);
+
+// From rank 0, a line each: its addresses once the job is ready, or why it has failed.
+using Report = absl::StatusOr<Addresses>;
 
 std::string EncodeReport(const Report& report);
 
