@@ -40,6 +40,29 @@ TEST(Json, ErrorsNameTheLine) {
   EXPECT_THAT(ReadJsonObject(folder.Write("a", "[]")), FailsWith(kInvalidArgument, "JSON object"));
 }
 
+TEST(ClientJson, GivesWhatTheLibrarysOwnParserGives) {
+  for (const char* text :
+       {"1", "[]", "{}", R"("\u00e9")", "\xEF\xBB\xBF[-1, 2.5, null, true]\r\n",
+        R"({"z": {"b": [[], {}], "a": 18446744073709551615}, "y": 1, "z": [2]})"}) {
+    EXPECT_EQ(ToJsonLine(ParseClientJson(text, "it").value()), Json::parse(text).dump());
+  }
+  for (const char* text : {"", "{", "[1] 2", "\"\xff\"", "1e999"}) {
+    EXPECT_THAT(ParseClientJson(text, "it"), FailsWith(kInvalidArgument, "it is not valid JSON"));
+  }
+}
+
+TEST(ClientJson, BoundsDepthAndMemory) {
+  const auto nested = [](int depth) { return std::string(depth, '[') + std::string(depth, ']'); };
+  EXPECT_OK(ParseClientJson(nested(64), "it"));
+  EXPECT_THAT(ParseClientJson(nested(65), "it"), FailsWith(kInvalidArgument, "more than 64 deep"));
+
+  const auto check = [](size_t bytes) {
+    return bytes < 1000 ? absl::OkStatus() : absl::ResourceExhaustedError("too much");
+  };
+  EXPECT_OK(ParseClientJson(nested(2), "it", check));
+  EXPECT_THAT(ParseClientJson(nested(20), "it", check), FailsWith(kResourceExhausted, "too much"));
+}
+
 TEST(Sizes, TakeUnits) {
   EXPECT_EQ(ParseSize("512MiB"), 512 << 20);
   EXPECT_EQ(ParseSize(" 1.5 gib "), 3 << 29);

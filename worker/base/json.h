@@ -8,6 +8,8 @@
 #include <absl/strings/string_view.h>
 #include <nlohmann/json_fwd.hpp>
 
+#include "worker/base/memory_check.h"
+
 namespace lockstep {
 
 // Keeps keys in the order written, as Python does; chat templates can tell.
@@ -15,6 +17,13 @@ using Json = nlohmann::ordered_json;
 
 // `source` names the text in errors.
 absl::StatusOr<Json> ParseJson(absl::string_view text, absl::string_view source);
+
+inline constexpr size_t kMaxJsonDepth = 64;
+
+// The same for text that anyone may have written: in linear time, nested at most kMaxJsonDepth
+// deep, and with `check` told of the memory that the value takes.
+absl::StatusOr<Json> ParseClientJson(absl::string_view text, absl::string_view source,
+                                     const MemoryCheck& check = {});
 
 // A file that must hold one JSON object.
 absl::StatusOr<Json> ReadJsonObject(const std::filesystem::path& path);
