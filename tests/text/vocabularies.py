@@ -12,7 +12,7 @@ from pathlib import Path
 from tokenizers import AddedToken, Tokenizer, normalizers, processors
 
 # Raise the number when a recipe below changes.
-CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "lockstep-tests/vocab-1"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "lockstep-tests/vocab-2"
 
 QWEN_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
@@ -41,6 +41,13 @@ def make_smollm2(scratch):
 
     path = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
     shutil.copyfile(path, scratch / "tokenizer.json")
+
+
+def make_gpt2(scratch):
+    from huggingface_hub import hf_hub_download
+
+    for name in ("tokenizer.json", "vocab.json", "merges.txt"):
+        shutil.copyfile(hf_hub_download("openai-community/gpt2", name), scratch / name)
 
 
 def make_mistral(scratch):
@@ -76,17 +83,25 @@ def make_qwen(scratch):
     tokenizer.save(str(scratch / "tokenizer.json"))
 
 
-REAL = {"smollm2": make_smollm2, "mistral": make_mistral, "llama3": make_llama3, "qwen": make_qwen}
+REAL = {
+    "gpt2": make_gpt2,
+    "smollm2": make_smollm2,
+    "mistral": make_mistral,
+    "llama3": make_llama3,
+    "qwen": make_qwen,
+}
 
 
 def real_folder(name):
-    """The cached folder that holds this vocabulary's tokenizer.json."""
+    """The cached folder that holds this vocabulary's tokenizer.json, and the files it came from."""
     folder = CACHE / name
     if not (folder / "tokenizer.json").exists():
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
             REAL[name](Path(scratch))
-            Path(scratch, "tokenizer.json").replace(folder / "tokenizer.json")
+            for file in ("vocab.json", "merges.txt", "tokenizer.model", "tokenizer.json"):
+                if Path(scratch, file).exists():
+                    Path(scratch, file).replace(folder / file)
     return folder
 
 
@@ -122,10 +137,6 @@ def as_gemma(spec):
     add_tokens(spec, [AddedToken(t, normalized=False, special=t in turns) for t in plain + turns])
 
 
-def as_gpt2(spec):
-    spec["pre_tokenizer"] = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
-
-
 def as_tekken(spec):
     split = {"type": "Split", "pattern": {"Regex": TEKKEN_PATTERN}, "behavior": "Isolated"}
     byte_level = spec["pre_tokenizer"]["pretokenizers"][-1] | {"use_regex": False}
@@ -153,7 +164,6 @@ def with_flagged_tokens(spec):
 VARIANTS = {
     "legacy_llama": ("mistral", [as_legacy_llama]),
     "gemma": ("mistral", [as_gemma]),
-    "gpt2": ("smollm2", [as_gpt2]),
     "tekken": ("smollm2", [as_tekken]),
     "flags_metaspace": ("mistral", [with_flagged_tokens]),
     "flags_legacy_llama": ("mistral", [as_legacy_llama, with_flagged_tokens]),

@@ -1,9 +1,10 @@
 lockstep_library(text
   SOURCES added_tokens.cc bpe.cc detokenizer.cc normalizer.cc pre_tokenizer.cc regex.cc
-          stop_strings.cc token_decoder.cc tokenizer.cc tokenizer_json.cc vocabulary.cc
+          sentencepiece.cc stop_strings.cc token_decoder.cc tokenizer.cc tokenizer_config.cc
+          tokenizer_folder.cc tokenizer_json.cc vocabulary.cc
   PUBLIC lockstep::base
   PRIVATE absl::fixed_array absl::function_ref PkgConfig::pcre2 PkgConfig::utf8proc
-          simdjson::simdjson)
+          protobuf::libprotobuf simdjson::simdjson)
 
 lockstep_library(chat_template
   SOURCES chat_template.cc

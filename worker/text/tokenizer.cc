@@ -9,7 +9,7 @@
 #include <absl/container/flat_hash_map.h>
 
 #include "worker/base/status.h"
-#include "worker/text/tokenizer_json.h"
+#include "worker/text/tokenizer_folder.h"
 #include "worker/text/tokenizer_spec.h"
 #include "worker/text/utf8.h"
 
@@ -83,6 +83,7 @@ Tokenizer::Stages::Stages(TokenizerSpec spec)
     added_ids.emplace(token.content, token.id);
     max_normalized_token_bytes = std::max(max_normalized_token_bytes, spelling.size());
   }
+  for (const TokenId id : spec.whole_tokens) normalized_tokens.Add(spellings[id], {.id = id});
 }
 
 absl::Status Tokenizer::Stages::EncodePiece(absl::string_view text, bool starts_input,
@@ -96,17 +97,10 @@ absl::Status Tokenizer::Stages::EncodePiece(absl::string_view text, bool starts_
   });
 }
 
-bool Tokenizer::Exists(const std::filesystem::path& folder) {
-  const auto has = [&](const char* name) {
-    std::error_code ignored;
-    return std::filesystem::exists(folder / name, ignored);
-  };
-  return has("tokenizer.json") || (has("vocab.json") && has("merges.txt")) ||
-         has("tokenizer.model");
-}
+bool Tokenizer::Exists(const std::filesystem::path& folder) { return HasTokenizerFiles(folder); }
 
 absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(const std::filesystem::path& folder) {
-  ASSIGN_OR_RETURN(TokenizerSpec spec, ReadTokenizerJson(folder / "tokenizer.json"));
+  ASSIGN_OR_RETURN(TokenizerSpec spec, ReadTokenizerFiles(folder));
   return std::make_unique<Tokenizer>(std::move(spec));
 }
 

@@ -26,7 +26,7 @@ class Tokenizer {
   // Whether `folder` has a tokenizer.json, a vocab.json with a merges.txt, or a tokenizer.model.
   static bool Exists(const std::filesystem::path& folder);
 
-  // Reads `folder`/tokenizer.json.
+  // Reads the first of those three, and beside the last two the files that list added tokens.
   static absl::StatusOr<std::unique_ptr<Tokenizer>> Load(const std::filesystem::path& folder);
   explicit Tokenizer(TokenizerSpec spec);
   ~Tokenizer();
@@ -35,7 +35,7 @@ class Tokenizer {
   absl::StatusOr<std::vector<TokenId>> Encode(absl::string_view text, bool add_special_tokens,
                                               const MemoryCheck& check = {}) const;
 
-  // `token` is spelled as in tokenizer.json.
+  // `token` is spelled as in the vocabulary.
   std::optional<TokenId> Find(absl::string_view token) const;
 
   // One more than the largest id. A model's vocabulary may be larger or smaller.

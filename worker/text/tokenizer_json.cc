@@ -13,6 +13,7 @@
 #include "worker/base/quote.h"
 #include "worker/base/status.h"
 #include "worker/text/json_field.h"
+#include "worker/text/word_patterns.h"
 
 namespace lockstep {
 namespace {
@@ -22,9 +23,6 @@ using MarkSpaces = PreTokenizer::MarkSpaces;
 
 // Pre-tokenizing recurses through its steps. Published files have a handful.
 constexpr size_t kMaxSteps = 16;
-
-constexpr absl::string_view kGpt2Pattern =
-    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
 // A component is null, one step, or a Sequence of components listed under `list_key`.
 std::vector<JsonField> Steps(const JsonField& component, absl::string_view list_key) {
@@ -301,6 +299,15 @@ absl::StatusOr<TokenizerSpec> ReadTokenizerJson(const std::filesystem::path& pat
   spec.decoder_rules = ReadDecoder(root["decoder"]);
   if (!status.ok()) return WithContext(path.string(), status);
   return spec;
+}
+
+absl::StatusOr<Vocabulary> ReadVocabJson(const std::filesystem::path& path) {
+  simdjson::dom::document document;
+  RETURN_IF_ERROR(Parse(path, document));
+  absl::Status status;
+  Vocabulary vocabulary = ReadVocabulary(JsonField(document.root(), status));
+  if (!status.ok()) return WithContext(path.string(), status);
+  return vocabulary;
 }
 
 }  // namespace lockstep

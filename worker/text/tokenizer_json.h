@@ -12,4 +12,7 @@ namespace lockstep {
 // that we lack, kInvalidArgument for a damaged file. `truncation` and `padding` are ignored.
 absl::StatusOr<TokenizerSpec> ReadTokenizerJson(const std::filesystem::path& path);
 
+// Reads a vocab.json, which is the `model.vocab` of a tokenizer.json alone.
+absl::StatusOr<Vocabulary> ReadVocabJson(const std::filesystem::path& path);
+
 }  // namespace lockstep

@@ -19,6 +19,7 @@ struct TokenizerSpec {
   PreTokenizer pre_tokenizer;
 
   Vocabulary vocabulary;
+  std::vector<TokenId> whole_tokens;  // Cut out of the normalized text, and so never merged.
   std::vector<Bpe::Merge> merges;
   Bpe::Options bpe_options;
 

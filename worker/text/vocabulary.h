@@ -43,7 +43,8 @@ class Vocabulary {
   // Tables are indexed by id, so this bounds their memory.
   static constexpr TokenId kMaxId = (1 << 22) - 1;
 
-  explicit Vocabulary(size_t expected_tokens = 0);
+  Vocabulary() : Vocabulary(0) {}
+  explicit Vocabulary(size_t expected_tokens);
 
   // Fails if the spelling or the id is taken.
   absl::Status Add(absl::string_view spelling, TokenId id);
