@@ -58,23 +58,34 @@ absl::StatusOr<Json> ReadSpecialTokens(const fs::path& folder, const Json& confi
   return tokens;
 }
 
+struct Variant {
+  jinja::Template parsed;
+  std::string source;
+  std::string origin;  // For errors.
+  TemplateTraits traits;
+};
+
 // The two names that a request can select.
 struct Templates {
   bool empty() const { return !standard && !tool_use; }
 
-  std::optional<jinja::Template> standard;
-  std::optional<jinja::Template> tool_use;
+  const std::optional<Variant>& For(bool with_tools) const {
+    return with_tools && tool_use ? tool_use : standard;
+  }
+
+  std::optional<Variant> standard;
+  std::optional<Variant> tool_use;
 };
 
 absl::Status Parse(absl::string_view source, absl::string_view origin,
-                   std::optional<jinja::Template>& result) {
+                   std::optional<Variant>& result) {
   absl::StatusOr<jinja::Template> parsed = jinja::Template::Parse(source);
   if (!parsed.ok()) return WithContext(origin, parsed.status());
-  result = *std::move(parsed);
+  result = Variant{*std::move(parsed), std::string(source), std::string(origin)};
   return absl::OkStatus();
 }
 
-absl::Status ParseFileIfPresent(const fs::path& path, std::optional<jinja::Template>& result) {
+absl::Status ParseFileIfPresent(const fs::path& path, std::optional<Variant>& result) {
   if (!IsPresent(path)) return absl::OkStatus();
   const absl::StatusOr<std::string> source = ReadTextFile(path);
   // Not kNotFound, as for a broken link: that would say that the model has no template.
@@ -122,6 +133,30 @@ absl::StatusOr<Templates> ReadTemplates(const fs::path& folder, const Json& conf
   return templates;
 }
 
+absl::Status SetVariables(absl::string_view text, Json& defaults) {
+  constexpr absl::string_view kOrigin = "--default-chat-template-kwargs";
+  ASSIGN_OR_RETURN(const Json variables, ParseJson(text, kOrigin));
+  if (!variables.is_object()) return InvalidArgument(kOrigin, " must be a JSON object");
+  for (const char* name : {"messages", "tools"}) {
+    if (variables.contains(name)) {
+      return InvalidArgument(kOrigin, " cannot set ", name, ", which each request gives");
+    }
+  }
+  defaults.update(variables);
+  return absl::OkStatus();
+}
+
+absl::Status Examine(Variant& variant, const Json& defaults, bool needs_tools) {
+  const auto render = [&](absl::string_view text) {
+    const Json variables = ParseJson(text, "a trial chat").value();
+    return variant.parsed.Render({&defaults, &variables});
+  };
+  absl::StatusOr<TemplateTraits> traits = FindTraits(variant.source, render, needs_tools);
+  if (!traits.ok()) return WithContext(variant.origin, traits.status());
+  variant.traits = *std::move(traits);
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 struct ChatTemplate::Parts {
@@ -133,23 +168,42 @@ ChatTemplate::ChatTemplate(std::unique_ptr<const Parts> parts) : parts_(std::mov
 
 ChatTemplate::~ChatTemplate() = default;
 
-absl::StatusOr<std::unique_ptr<ChatTemplate>> ChatTemplate::Load(const fs::path& folder) {
+absl::StatusOr<std::unique_ptr<ChatTemplate>> ChatTemplate::Load(const fs::path& folder,
+                                                                 const Overrides& overrides) {
   ASSIGN_OR_RETURN(const Json config, ReadOptionalObject(folder / "tokenizer_config.json"));
   auto parts = std::make_unique<Parts>();
-  ASSIGN_OR_RETURN(parts->templates, ReadTemplates(folder, config));
+  auto& [standard, tool_use] = parts->templates;
+  if (overrides.source.empty()) {
+    ASSIGN_OR_RETURN(parts->templates, ReadTemplates(folder, config));
+  } else {
+    RETURN_IF_ERROR(Parse(overrides.source, "--chat-template", standard));
+  }
   ASSIGN_OR_RETURN(parts->defaults, ReadSpecialTokens(folder, config));
   parts->defaults["tools"] = nullptr;
   parts->defaults["documents"] = nullptr;
   parts->defaults["add_generation_prompt"] = false;
+  if (!overrides.variables.empty()) {
+    RETURN_IF_ERROR(SetVariables(overrides.variables, parts->defaults));
+  }
+  if (standard) RETURN_IF_ERROR(Examine(*standard, parts->defaults, /*needs_tools=*/false));
+  if (tool_use) RETURN_IF_ERROR(Examine(*tool_use, parts->defaults, /*needs_tools=*/true));
   return std::unique_ptr<ChatTemplate>(new ChatTemplate(std::move(parts)));
 }
 
+ReplyFormat ChatTemplate::reply_format() const { return traits(/*with_tools=*/true).reply_format; }
+
+const TemplateTraits& ChatTemplate::traits(bool with_tools) const {
+  static const TemplateTraits* const kNone = new TemplateTraits();
+  const std::optional<Variant>& chosen = parts_->templates.For(with_tools);
+  return chosen ? chosen->traits : *kNone;
+}
+
 absl::StatusOr<std::string> ChatTemplate::Render(const Json& variables, MemoryCheck check) const {
-  const auto& [standard, tool_use] = parts_->templates;
-  const auto& chosen = tool_use && !Member(variables, "tools").is_null() ? tool_use : standard;
+  const std::optional<Variant>& chosen =
+      parts_->templates.For(!Member(variables, "tools").is_null());
   if (!chosen) return InvalidArgument("this model's only chat template is for requests with tools");
   absl::StatusOr<std::string> text =
-      chosen->Render({&parts_->defaults, &variables}, {.check_memory = std::move(check)});
+      chosen->parsed.Render({&parts_->defaults, &variables}, {.check_memory = std::move(check)});
   if (!text.ok()) return WithContext("chat template", text.status());
   return text;
 }

@@ -8,6 +8,8 @@
 
 #include "worker/base/json.h"
 #include "worker/text/memory_check.h"
+#include "worker/text/reply_format.h"
+#include "worker/text/template_traits.h"
 
 namespace lockstep {
 
@@ -15,11 +17,25 @@ namespace lockstep {
 // call it.
 class ChatTemplate {
  public:
+  // What the user gave at launch. Empty stands for not given.
+  struct Overrides {
+    std::string source;     // The template's text, in place of the folder's.
+    std::string variables;  // A JSON object of variables, which a request's own override.
+  };
+
   // Takes the first of: chat_template.jinja with additional_chat_templates/, the `chat_template` of
   // tokenizer_config.json, and that of chat_template.json.
-  // kNotFound if the model has none; another error if it has one that cannot be parsed.
-  static absl::StatusOr<std::unique_ptr<ChatTemplate>> Load(const std::filesystem::path& folder);
+  // kNotFound if the model has none; another error if it has one that cannot be parsed, that uses
+  // anything that we lack, or that fails on a one-turn chat other than by its own raise_exception.
+  static absl::StatusOr<std::unique_ptr<ChatTemplate>> Load(const std::filesystem::path& folder,
+                                                            const Overrides& overrides = {});
   ~ChatTemplate();
+
+  // kNone for a model that marks its calls or its reasoning in a way that ReplyParser cannot read.
+  ReplyFormat reply_format() const;
+
+  // Of the template that a request with or without tools gets.
+  const TemplateTraits& traits(bool with_tools) const;
 
   // `variables` is an object: "messages", "add_generation_prompt", and any others, such as "tools".
   // The special tokens (bos_token and the like) are added to them. The text carries its own

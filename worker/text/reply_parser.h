@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -24,6 +25,11 @@ struct ReplyDelta {
 
 // Splits a reply into reasoning, content and tool calls as its text comes. However the text is cut
 // into pieces, the deltas join to the same parts. None is taken back, and each is valid UTF-8.
+//
+// Reasoning counts only at the start of a reply. White space around markers is dropped, and a reply
+// with none is content, unchanged. A call is announced once its name is known and its arguments
+// have begun; text that stops short of that is content, marker and all. Arguments are as the model
+// wrote them, so they are unfinished if the reply is.
 class ReplyParser {
  public:
   struct Options {
@@ -33,6 +39,9 @@ class ReplyParser {
   };
 
   explicit ReplyParser(Options options);
+  ReplyParser(ReplyParser&&) noexcept;
+  ReplyParser& operator=(ReplyParser&&) noexcept;
+  ~ReplyParser();
 
   // `text` is valid UTF-8.
   ReplyDelta Push(absl::string_view text);
@@ -42,6 +51,11 @@ class ReplyParser {
 
   // Of text that it has not released yet.
   size_t held_bytes() const;
+
+ private:
+  class Machine;
+
+  std::unique_ptr<Machine> machine_;
 };
 
 // The strings that the parser looks for. Some are special tokens, which must then not be skipped.

@@ -121,7 +121,7 @@ TEST_F(ChatTemplateTest, ABrokenTemplateHasNoFallback) {
 }
 
 TEST_F(ChatTemplateTest, RaiseExceptionGivesItsMessageOnOneLine) {
-  folder_.Write("chat_template.jinja", "{{ raise_exception('Unknown role: ' + role) }}");
+  folder_.Write("chat_template.jinja", "{{ raise_exception('Unknown role: ' ~ role) }}");
   EXPECT_EQ(Chat(R"({"role": "a\nb"})").status(),
             absl::InvalidArgumentError("chat template: Unknown role: a b"));
   const std::string long_role = absl::StrCat(R"({"role": ")", Repeated("é", 9000), "\"}");

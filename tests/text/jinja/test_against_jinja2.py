@@ -23,6 +23,7 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "lockst
 TRL_VERSION = "1.20.0"
 SMOLLM2 = "https://huggingface.co/HuggingFaceTB/SmolLM2-135M-Instruct/resolve/main"
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
+DEFAULTS = {"tools": None, "documents": None, **TOKENS}
 
 # Both sides print the date in a time zone where it is about noon, so that they agree on it.
 HOURS_WEST = datetime.now(UTC).hour - 12
@@ -75,13 +76,12 @@ def render_in_python(source, requests, tokens=TOKENS):
     template = attempt(JINJA.from_string, source)
     if isinstance(template, Exception):
         return [template] * len(requests)
-    defaults = {"tools": None, "documents": None, **tokens}
-    return [attempt(template.render, defaults | request) for request in requests]
+    return [attempt(template.render, DEFAULTS | tokens | request) for request in requests]
 
 
-def render_folders(folders, requests):
+def render_paths(mode, paths, requests):
     output = subprocess.check_output(
-        [BUILD / "tests/bin/render_chat_template", *folders],
+        [BUILD / "tests/bin/render_chat_template", mode, *paths],
         input=json.dumps(requests).encode(),
         env=os.environ | {"TZ": f"NOON{HOURS_WEST:+}"},
     )
@@ -94,12 +94,13 @@ def render_in_lockstep(sources, requests, root):
         folder.mkdir()
         (folder / "chat_template.jinja").write_bytes(source.encode())
         (folder / "tokenizer_config.json").write_text(json.dumps(TOKENS))
-    return render_folders(folders, requests)
+    return render_paths("template", folders, requests)
 
 
 def agree(ours, expected):
     if isinstance(expected, Raised):
-        return ours.get("error", "").split() == f"chat template: {expected}".split()
+        message = ours.get("error", "").removeprefix("chat template: ")
+        return "error" in ours and message.split() == str(expected).split()
     if isinstance(expected, Exception):
         return "error" in ours
     return ours.get("text") == expected
@@ -133,8 +134,12 @@ def corpus():
 @pytest.mark.filterwarnings("ignore:invalid escape sequence")
 def test_language(tmp_path):
     cases = RENDERED + REFUSED
+    files = [tmp_path / str(index) for index in range(len(cases))]
+    for file, source in zip(files, cases, strict=True):
+        file.write_bytes(source.encode())
+    rendered = render_paths("jinja", files, [DEFAULTS | VARIABLES])
     differences = []
-    for source, [ours] in zip(cases, render_in_lockstep(cases, [VARIABLES], tmp_path), strict=True):
+    for source, [ours] in zip(cases, rendered, strict=True):
         [expected] = render_in_python(source, [VARIABLES])
         assert isinstance(expected, Exception) == (source in REFUSED), (source, expected)
         if not agree(ours, expected):
@@ -172,7 +177,7 @@ def test_smollm2_as_published(tmp_path):
     (tmp_path / "tokenizer_config.json").symlink_to(file)
     config = json.loads(file.read_bytes())
     requests = list(REQUESTS.values())
-    [results] = render_folders([tmp_path], requests)
+    [results] = render_paths("template", [tmp_path], requests)
     tokens = {key: config[key] for key in TOKENS}
     references = render_in_python(config["chat_template"], requests, tokens)
     assert any("text" in ours for ours in results)

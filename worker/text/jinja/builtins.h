@@ -21,6 +21,9 @@ struct NamedBuiltin {
 Builtin FindFilter(absl::string_view name);
 Builtin FindTest(absl::string_view name);
 
+// Fails unless a call of a method of this name can do as it does in Python.
+void CheckMethod(absl::string_view name);
+
 // `subject.name`, if Python's type has such a method.
 std::optional<Value> BindMethod(const Value& subject, const Value& name);
 Value CallMethod(const Value& subject, absl::string_view name, const Arguments& arguments);

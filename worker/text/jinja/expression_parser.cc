@@ -211,6 +211,7 @@ Expression ExpressionParser::ParseUnary() {
 Expression ExpressionParser::ParsePostfix(Expression subject) {
   while (true) {
     if (At("(")) {
+      if (subject.kind == Expression::kAttribute) CheckMethod(subject.value.text());
       subject = Node(Expression::kCall, ParseArguments(std::move(subject)));
     } else if (Accept("[")) {
       subject = ParseSubscript(std::move(subject));

@@ -301,7 +301,23 @@ const NamedBuiltin* FindMethod(const Value& subject, absl::string_view name) {
   return nullptr;
 }
 
+// Calls of these fail in Python too, so a template may have them where it does not go: the sandbox
+// forbids changing a list, and no JSON value is a date.
+constexpr absl::string_view kUncallable[] = {"append",  "extend", "insert",  "remove",
+                                             "reverse", "sort",   "strftime"};
+
+constexpr absl::string_view kLoopMethods[] = {"cycle"};
+
 }  // namespace
+
+void CheckMethod(absl::string_view name) {
+  const auto has_it = [&](absl::Span<const NamedBuiltin> methods) {
+    return std::ranges::find(methods, name, &NamedBuiltin::name) != methods.end();
+  };
+  if (has_it(kStringMethods) || has_it(kDictMethods) || has_it(kListMethods)) return;
+  if (std::ranges::count(kUncallable, name) + std::ranges::count(kLoopMethods, name) > 0) return;
+  Fail("unknown method '", name, "'");
+}
 
 std::optional<Value> BindMethod(const Value& subject, const Value& name) {
   const NamedBuiltin* method = FindMethod(subject, name.text());

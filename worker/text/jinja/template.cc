@@ -14,6 +14,8 @@
 namespace lockstep::jinja {
 namespace {
 
+constexpr char kRaisedPayload[] = "lockstep/raised";
+
 // A message may quote a client's text, so it is kept to one short line.
 absl::Status ToStatus(const Error& error) {
   constexpr size_t kMaxChars = 500;
@@ -22,8 +24,10 @@ absl::Status ToStatus(const Error& error) {
   for (char& c : message) {
     if (absl::ascii_iscntrl(c)) c = ' ';
   }
-  if (error.raised || error.line == 0) return InvalidArgument(message);
-  return InvalidArgument("line ", error.line, ": ", message);
+  if (!error.raised && error.line != 0) return InvalidArgument("line ", error.line, ": ", message);
+  absl::Status status = InvalidArgument(message);
+  if (error.raised) status.SetPayload(kRaisedPayload, {});
+  return status;
 }
 
 Value CheckedString(const std::string& text) {
@@ -83,5 +87,9 @@ absl::StatusOr<std::string> Template::Render(std::initializer_list<const Json*> 
     return refusal.status;
   }
 }
+
+bool WasRaised(const absl::Status& status) { return status.GetPayload(kRaisedPayload).has_value(); }
+
+absl::string_view TrimEnd(absl::string_view text) { return StripRight(text); }
 
 }  // namespace lockstep::jinja

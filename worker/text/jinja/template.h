@@ -22,7 +22,7 @@ struct Program;
 // kInvalidArgument, and starts with "line N: " where a line is to blame.
 class Template {
  public:
-  // Refuses an unknown filter, test or statement even in a branch that may never run.
+  // Refuses an unknown filter, test, method or statement even in a branch that may never run.
   static absl::StatusOr<Template> Parse(absl::string_view source);
 
   // `variables` are JSON objects, of which later ones override earlier ones. They are only ever
@@ -35,5 +35,11 @@ class Template {
 
   std::shared_ptr<const Program> program_;
 };
+
+// Whether a rendering failed by the template's own raise_exception.
+bool WasRaised(const absl::Status& status);
+
+// Valid UTF-8 without the white space that a template's `trim` takes off its end.
+absl::string_view TrimEnd(absl::string_view text);
 
 }  // namespace lockstep::jinja
