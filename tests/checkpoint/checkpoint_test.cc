@@ -267,7 +267,7 @@ TEST_F(ShardsTest, SaysWhyThereAreNoWeights) {
   fs::remove(folder_.path() / kIndex);
   EXPECT_THAT(Open(), IsRefusedWith("has neither model.safetensors nor"));
   folder_.Write("pytorch_model.bin", "PK");
-  EXPECT_THAT(Open(), IsRefusedWith("only as pytorch_model.bin, which is not supported yet"));
+  EXPECT_THAT(Open(), IsRefusedWith("pytorch_model.bin is not a valid PyTorch file"));
 }
 
 class DummyCheckpointTest : public testing::TestWithParam<std::string> {

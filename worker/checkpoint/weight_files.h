@@ -11,23 +11,27 @@
 #include <absl/strings/string_view.h>
 
 #include "kernels/types.h"
-#include "worker/checkpoint/safetensors.h"
+#include "worker/base/status.h"
+#include "worker/checkpoint/tensor_file.h"
 
 namespace lockstep {
 
-// The tensors of a model folder by name, whether in one file or in the shards of an index.
-// Any thread may call it.
+// The tensors of a model folder by name, whether in one file or in the shards of an index: from
+// safetensors if the folder has them, and otherwise from PyTorch's files. Any thread may call it.
 class WeightFiles {
  public:
   // Valid as long as the WeightFiles, even if that moves.
   struct Entry {
-    const SafetensorsFile* file;
+    const TensorFile* file;
     const StoredTensor* tensor;
 
     // Copies a slice to `out`, dense and row-major. A tensor of one dimension counts as a column.
-    absl::Status ReadSlice(Range rows, Range columns, void* out) const;
+    absl::Status ReadSlice(Range rows, Range columns, void* out) const {
+      return file->ReadSlice(*tensor, {rows.begin, rows.end}, {columns.begin, columns.end},
+                             static_cast<std::byte*>(out));
+    }
 
-    // Elements by their place in the file, with the tensor's bytes taken as T.
+    // Elements by their place in row-major order, with the tensor's bytes taken as T.
     template <typename T>
     absl::StatusOr<std::vector<T>> ReadRun(int64_t first, int64_t count) const {
       std::vector<T> values(count);
@@ -47,12 +51,14 @@ class WeightFiles {
   const Entry* Find(absl::string_view name) const;  // Null if there is none.
 
  private:
+  using Opener = absl::StatusOr<TensorFile> (*)(const std::filesystem::path&);
+
   WeightFiles() = default;
 
-  absl::Status AddFile(const std::filesystem::path& path);
-  absl::Status AddShards(const std::filesystem::path& index_path);
+  absl::Status AddFile(const std::filesystem::path& path, Opener open);
+  absl::Status AddShards(const std::filesystem::path& index_path, Opener open);
 
-  std::map<std::filesystem::path, SafetensorsFile> files_;
+  std::map<std::filesystem::path, TensorFile> files_;
   absl::flat_hash_map<std::string, Entry> entries_;
 };
 
