@@ -8,7 +8,7 @@ endforeach()
 lockstep_library(job_options
   SOURCES fetch_model.cc flags.cc
   PUBLIC lockstep::hub lockstep::plan
-  PRIVATE CLI11::CLI11)
+  PRIVATE lockstep::text CLI11::CLI11)
 set_source_files_properties(flags.cc PROPERTIES
   COMPILE_DEFINITIONS LOCKSTEP_VERSION="${PROJECT_VERSION}"
   COMPILE_OPTIONS -O0)  # CLI11 runs once, and takes long to optimize.

@@ -1,11 +1,10 @@
 #include "worker/fetch_model.h"
 
-#include <unistd.h>
-
 #include "worker/base/status.h"
 #include "worker/checkpoint/hub/hub.h"
 #include "worker/checkpoint/model_config.h"
 #include "worker/plan/job_plan.h"
+#include "worker/text/tokenizer.h"
 
 namespace lockstep {
 
@@ -16,9 +15,11 @@ absl::StatusOr<std::filesystem::path> FetchModel(const JobOptions& options, int 
   RETURN_IF_ERROR(CheckJob(config, options.engine, num_ranks));
   ASSIGN_OR_RETURN(folder, LocateModel(options.source, ModelFiles::kAllButWeights));
   if (options.engine.load_format == LoadFormat::kDummy) return folder;
-  if (access((folder / "tokenizer.json").c_str(), F_OK) != 0) {
-    return absl::NotFoundError(absl::StrCat(
-        options.source.model, " has no tokenizer.json; transformers' save_pretrained writes one"));
+  if (!Tokenizer::Exists(folder)) {
+    return absl::NotFoundError(
+        absl::StrCat(options.source.model,
+                     " has no tokenizer.json, vocab.json with merges.txt, or tokenizer.model; ",
+                     "transformers' save_pretrained writes one"));
   }
   return LocateModel(options.source, ModelFiles::kAll);
 }

@@ -27,10 +27,14 @@ UNREAD = {
     name: name.encode()
     for name in [
         "README.md",
+        "added_tokens.json",
         "consolidated.safetensors",
+        "merges.txt",
         "onnx/config.json",
         "original/model.safetensors",
         "pytorch_model.bin",
+        "tokenizer.model",
+        "vocab.json",
     ]
 }
 

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from tests.checkpoint.hub.harness import INDEX, MODEL, TEXT, UNREAD, WEIGHTS, contents, index_of
+from tests.checkpoint.hub.harness import INDEX, MODEL, TEXT, WEIGHTS, contents, index_of
 from tests.checkpoint.hub.mock_hub import REPO, Reply, refusal
 
 
@@ -123,9 +123,9 @@ def test_a_download_that_fails_halfway_is_not_served(hub, user):
     assert "chat_template.jinja" in user.error(1)
 
 
-def test_a_repository_without_safetensors(hub, user):
-    hub.publish(TEXT | UNREAD)
-    assert "safetensors weights" in user.error(2)
+def test_a_repository_without_weights(hub, user):
+    hub.publish(TEXT | {"consolidated.safetensors": b"other names", "tf_model.h5": b"HDF"})
+    assert "neither model.safetensors nor pytorch_model.bin" in user.error(2)
     assert len(hub.requests) == 1
     assert contents(user.locate("text")) == TEXT
 

@@ -54,7 +54,7 @@ class Locator {
     const absl::StatusOr<fs::path> folder = Fetch(client, cached_->commit());
     if (folder.ok()) return folder;
     if (was_usable) return MakeDo(folder.status());
-    // Histories get squashed, safetensors get added later, and mirrors keep only the newest commit.
+    // Histories get squashed, weights get added later, and mirrors keep only the newest commit.
     const bool outdated =
         absl::IsNotFound(folder.status()) || absl::IsPermissionDenied(folder.status());
     return outdated && !IsSha1(source_.revision) ? Fetch(client, source_.revision) : folder;

@@ -15,7 +15,7 @@ struct ModelSource {
 enum class ModelFiles {
   kConfig,         // config.json, and any older quantization config.
   kAllButWeights,  // With the generation config, the tokenizer and the chat template.
-  kAll,
+  kAll,            // With the safetensors, or PyTorch's files where there are none.
 };
 
 // The folder that holds `files` of the model: the given one, or a snapshot in the Hugging Face

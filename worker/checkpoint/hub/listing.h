@@ -23,7 +23,7 @@ std::optional<Listing> ParseListing(const std::string& json);
 // The listing that huggingface_hub keeps under trees/, if it is there and in a format we know.
 std::optional<FileNames> ReadCachedListing(const std::filesystem::path& path);
 
-// The files that a safetensors index names, each a contained path.
+// The files that an index of weights names, each a contained path.
 absl::StatusOr<FileNames> ReadShardNames(const std::filesystem::path& index);
 
 }  // namespace lockstep::hub

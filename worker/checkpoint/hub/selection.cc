@@ -1,8 +1,11 @@
 #include "worker/checkpoint/hub/selection.h"
 
+#include <algorithm>
 #include <array>
+#include <iterator>
 #include <optional>
 
+#include <absl/functional/function_ref.h>
 #include <absl/strings/match.h>
 
 #include "worker/base/file.h"
@@ -13,9 +16,6 @@
 namespace lockstep::hub {
 namespace {
 
-constexpr char kTokenizerFile[] = "tokenizer.json";
-constexpr char kWeightsFile[] = "model.safetensors";
-constexpr char kIndexFile[] = "model.safetensors.index.json";
 constexpr char kTemplateFolder[] = "additional_chat_templates/";
 
 // Where AutoGPTQ and AutoAWQ recorded a quantization before config.json did.
@@ -23,9 +23,63 @@ constexpr std::array kQuantizationFiles = {"quantize_config.json", "quant_config
 
 // Read if the repository has them.
 constexpr std::array kTextFiles = {
-    kTokenizerFile,           "tokenizer_config.json", "special_tokens_map.json",
-    "generation_config.json", "chat_template.jinja",   "chat_template.json",
+    "tokenizer_config.json", "special_tokens_map.json", "generation_config.json",
+    "chat_template.jinja",   "chat_template.json",
 };
+
+constexpr char kTokenizerFile[] = "tokenizer.json";
+constexpr char kVocabFile[] = "vocab.json";
+constexpr char kMergesFile[] = "merges.txt";
+constexpr char kSentencePieceFile[] = "tokenizer.model";
+constexpr char kAddedTokensFile[] = "added_tokens.json";
+
+// Weights come as one file, or as an index and the shards that it names.
+struct WeightFormat {
+  const char* single;
+  const char* index;
+
+  bool IsIn(const Snapshot& snapshot) const { return snapshot.Has(single) || snapshot.Has(index); }
+  bool IsIn(const FileNames& listing) const {
+    return listing.contains(single) || listing.contains(index);
+  }
+};
+
+constexpr WeightFormat kSafetensors = {"model.safetensors", "model.safetensors.index.json"};
+constexpr WeightFormat kPytorch = {"pytorch_model.bin", "pytorch_model.bin.index.json"};
+
+// What the cache alone can tell of the files in a commit.
+class Records {
+ public:
+  explicit Records(const Snapshot& snapshot)
+      : snapshot_(snapshot), listing_(snapshot.CachedListing()) {}
+
+  const std::optional<FileNames>& listing() const { return listing_; }
+
+  bool MayExist(const std::string& name) const {
+    return snapshot_.Has(name) ||
+           (!snapshot_.IsMarkedAbsent(name) && (!listing_ || listing_->contains(name)));
+  }
+
+  bool MayLack(const std::string& name) const { return !snapshot_.Has(name) && MayExist(name); }
+
+  // For a file that a model can run without.
+  void NoteIfLacking(const std::string& name, Gaps& gaps) const {
+    if (MayLack(name)) (listing_ ? gaps.optional : gaps.doubtful).push_back(name);
+  }
+
+ private:
+  const Snapshot& snapshot_;
+  const std::optional<FileNames> listing_;
+};
+
+// The files of the form of tokenizer that we prefer, among those that a commit may have.
+std::vector<std::string> TokenizerFiles(absl::FunctionRef<bool(const char*)> may_exist) {
+  if (may_exist(kTokenizerFile)) return {kTokenizerFile};
+  if (may_exist(kVocabFile) && may_exist(kMergesFile)) {
+    return {kAddedTokensFile, kVocabFile, kMergesFile};
+  }
+  return {kAddedTokensFile, kSentencePieceFile};
+}
 
 std::vector<std::string> NamedTemplates(const FileNames& listing) {
   std::vector<std::string> names;
@@ -35,42 +89,48 @@ std::vector<std::string> NamedTemplates(const FileNames& listing) {
   return names;
 }
 
-void FindTextGaps(const Snapshot& snapshot, Gaps& gaps) {
-  const std::optional<FileNames> listing = snapshot.CachedListing();
-  for (const std::string name : kTextFiles) {
-    if (snapshot.Has(name) || snapshot.IsMarkedAbsent(name)) continue;
-    if (listing && !listing->contains(name)) continue;
-    (name == kTokenizerFile ? gaps.essential
-     : listing              ? gaps.optional
-                            : gaps.doubtful)
-        .push_back(name);
+void FindTextGaps(const Snapshot& snapshot, const Records& records, Gaps& gaps) {
+  // Any form of the tokenizer will do until the preferred one arrives.
+  const bool has_older_form =
+      (snapshot.Has(kVocabFile) && snapshot.Has(kMergesFile)) || snapshot.Has(kSentencePieceFile);
+  for (const std::string& name :
+       TokenizerFiles([&](const char* file) { return records.MayExist(file); })) {
+    if (has_older_form || name == kAddedTokensFile) {
+      records.NoteIfLacking(name, gaps);
+    } else if (records.MayLack(name)) {
+      gaps.essential.push_back(name);
+    }
   }
+  for (const char* name : kTextFiles) records.NoteIfLacking(name, gaps);
   // Without a listing, the files above vouch for these: transformers fetches them together, and
   // FillSnapshot fetches these first.
-  if (!listing) return;
-  for (const std::string& name : NamedTemplates(*listing)) {
-    if (!snapshot.Has(name)) gaps.optional.push_back(name);
+  if (!records.listing()) return;
+  for (const std::string& name : NamedTemplates(*records.listing())) {
+    records.NoteIfLacking(name, gaps);
   }
 }
 
-void FindQuantizationGaps(const Snapshot& snapshot, Gaps& gaps) {
+void FindQuantizationGaps(const Snapshot& snapshot, const Records& records, Gaps& gaps) {
   const std::string config = ReadTextFile(snapshot.folder() / kConfigFile).value_or("");
   if (absl::StrContains(config, R"("quantization_config")")) return;
-  const std::optional<FileNames> listing = snapshot.CachedListing();
   // Whoever fetched the weights fetched what it takes to read them.
-  if (!listing && (snapshot.Has(kWeightsFile) || snapshot.Has(kIndexFile))) return;
-  for (const std::string name : kQuantizationFiles) {
-    if (snapshot.Has(name) || snapshot.IsMarkedAbsent(name)) continue;
-    if (!listing) gaps.doubtful.push_back(name);
-    if (listing && listing->contains(name)) gaps.essential.push_back(name);
+  if (!records.listing() && (kSafetensors.IsIn(snapshot) || kPytorch.IsIn(snapshot))) return;
+  for (const char* name : kQuantizationFiles) {
+    if (!records.MayLack(name)) continue;
+    (records.listing() ? gaps.essential : gaps.doubtful).emplace_back(name);
   }
 }
 
-void FindWeightGaps(const Snapshot& snapshot, Gaps& gaps) {
-  if (snapshot.Has(kWeightsFile)) return;
-  const absl::StatusOr<FileNames> shards = ReadShardNames(snapshot.folder() / kIndexFile);
+void FindWeightGaps(const Snapshot& snapshot, const Records& records, Gaps& gaps) {
+  const WeightFormat& format = kSafetensors.IsIn(snapshot) ? kSafetensors : kPytorch;
+  if (&format == &kPytorch) {  // These will do, unless there are safetensors to be had.
+    records.NoteIfLacking(kSafetensors.single, gaps);
+    records.NoteIfLacking(kSafetensors.index, gaps);
+  }
+  if (snapshot.Has(format.single)) return;
+  const absl::StatusOr<FileNames> shards = ReadShardNames(snapshot.folder() / format.index);
   if (!shards.ok()) {
-    gaps.essential.emplace_back("the safetensors weights");
+    gaps.essential.emplace_back("the weights");
     return;
   }
   for (const std::string& shard : *shards) {
@@ -79,24 +139,30 @@ void FindWeightGaps(const Snapshot& snapshot, Gaps& gaps) {
 }
 
 // Of a repository with both forms, the single file, unless someone has begun on the shards.
-bool UsesIndex(const Snapshot& snapshot, const FileNames& listing) {
-  if (!listing.contains(kIndexFile)) return false;
-  return !listing.contains(kWeightsFile) ||
-         (snapshot.Has(kIndexFile) && !snapshot.Has(kWeightsFile));
+bool UsesIndex(const Snapshot& snapshot, const FileNames& listing, const WeightFormat& format) {
+  if (!listing.contains(format.index)) return false;
+  return !listing.contains(format.single) ||
+         (snapshot.Has(format.index) && !snapshot.Has(format.single));
 }
 
-absl::Status AddShards(const Snapshot& snapshot, const FileNames& listing,
+absl::Status AddShards(const Snapshot& snapshot, const FileNames& listing, const char* index,
                        std::vector<std::string>& names) {
-  ASSIGN_OR_RETURN(const FileNames shards, ReadShardNames(snapshot.folder() / kIndexFile));
+  ASSIGN_OR_RETURN(const FileNames shards, ReadShardNames(snapshot.folder() / index));
   for (const std::string& shard : shards) {
     if (!listing.contains(shard)) {
-      return absl::NotFoundError(
-          absl::StrCat(kIndexFile, " names ", Quoted(shard),
-                       ", which the repository lacks; try another revision"));
+      return absl::NotFoundError(absl::StrCat(
+          index, " names ", Quoted(shard), ", which the repository lacks; try another revision"));
     }
     names.push_back(shard);
   }
   return absl::OkStatus();
+}
+
+// Whether the commit has a file. If not, the cache is told, so that Records can answer next time.
+bool Probe(const Snapshot& snapshot, const FileNames& listing, const std::string& name) {
+  if (listing.contains(name)) return true;
+  snapshot.MarkAbsent(name).IgnoreError();  // In a read-only cache, this only means asking again.
+  return false;
 }
 
 }  // namespace
@@ -104,9 +170,10 @@ absl::Status AddShards(const Snapshot& snapshot, const FileNames& listing,
 Gaps FindGaps(const Snapshot& snapshot, ModelFiles files) {
   Gaps gaps;
   if (!snapshot.Has(kConfigFile)) gaps.essential.emplace_back(kConfigFile);
-  FindQuantizationGaps(snapshot, gaps);
-  if (files != ModelFiles::kConfig) FindTextGaps(snapshot, gaps);
-  if (files == ModelFiles::kAll) FindWeightGaps(snapshot, gaps);
+  const Records records(snapshot);
+  FindQuantizationGaps(snapshot, records, gaps);
+  if (files != ModelFiles::kConfig) FindTextGaps(snapshot, records, gaps);
+  if (files == ModelFiles::kAll) FindWeightGaps(snapshot, records, gaps);
   return gaps;
 }
 
@@ -114,48 +181,42 @@ absl::Status FillSnapshot(HubClient& client, const Snapshot& snapshot, const Fil
                           ModelFiles files, DownloadOptions options) {
   if (!listing.contains(kConfigFile)) {
     return absl::NotFoundError(
-        "the repository has no config.json; choose one in the transformers format, with "
-        "safetensors weights");
+        "the repository has no config.json; choose one in the transformers format");
   }
   const bool with_weights = files == ModelFiles::kAll;
-  if (with_weights && !listing.contains(kWeightsFile) && !listing.contains(kIndexFile)) {
-    return absl::NotFoundError(
-        absl::StrCat("the repository has neither ", kWeightsFile, " nor ", kIndexFile,
-                     "; choose a model or revision with safetensors weights"));
+  const WeightFormat& format = kSafetensors.IsIn(listing) ? kSafetensors : kPytorch;
+  if (with_weights && !format.IsIn(listing)) {
+    return absl::NotFoundError(absl::StrCat(
+        "the repository has neither ", kSafetensors.single, " nor ", kPytorch.single,
+        ", nor an index of their shards; choose a model or revision with such weights"));
   }
+  const auto exists = [&](const std::string& name) { return Probe(snapshot, listing, name); };
   DownloadOptions quietly = options;
   quietly.show_progress = false;
   // Before config.json, which would pass for that of a float model without them.
   for (const char* name : kQuantizationFiles) {
-    if (listing.contains(name)) {
-      RETURN_IF_ERROR(DownloadFiles(client, snapshot, {name}, quietly));
-    } else {
-      snapshot.MarkAbsent(name).IgnoreError();
-    }
+    if (exists(name)) RETURN_IF_ERROR(DownloadFiles(client, snapshot, {name}, quietly));
   }
   if (files == ModelFiles::kConfig) return DownloadFiles(client, snapshot, {kConfigFile}, quietly);
 
-  const bool with_index = with_weights && UsesIndex(snapshot, listing);
+  const bool with_index = with_weights && UsesIndex(snapshot, listing, format);
   std::vector<std::string> first = NamedTemplates(listing);
-  if (with_index) first.emplace_back(kIndexFile);
+  if (with_index) first.emplace_back(format.index);
   RETURN_IF_ERROR(DownloadFiles(client, snapshot, first, quietly));
 
   std::vector<std::string> rest = {kConfigFile};
-  for (const char* name : kTextFiles) {
-    if (listing.contains(name)) rest.emplace_back(name);
+  std::ranges::copy_if(TokenizerFiles(exists), std::back_inserter(rest), exists);
+  std::ranges::copy_if(kTextFiles, std::back_inserter(rest), exists);
+  if (&format == &kPytorch) {
+    snapshot.MarkAbsent(kSafetensors.single).IgnoreError();
+    snapshot.MarkAbsent(kSafetensors.index).IgnoreError();
   }
   if (with_index) {
-    RETURN_IF_ERROR(AddShards(snapshot, listing, rest));
+    RETURN_IF_ERROR(AddShards(snapshot, listing, format.index, rest));
   } else if (with_weights) {
-    rest.emplace_back(kWeightsFile);
+    rest.emplace_back(format.single);
   }
-  RETURN_IF_ERROR(DownloadFiles(client, snapshot, rest, options));
-
-  for (const char* name : kTextFiles) {
-    // In a read-only cache, this only means asking again next time.
-    if (!listing.contains(name)) snapshot.MarkAbsent(name).IgnoreError();
-  }
-  return absl::OkStatus();
+  return DownloadFiles(client, snapshot, rest, options);
 }
 
 }  // namespace lockstep::hub
