@@ -1,5 +1,6 @@
 find_package(Threads REQUIRED)
 find_package(absl REQUIRED)
+find_package(Boost 1.74 REQUIRED)
 find_package(CLI11 REQUIRED)
 find_package(CURL REQUIRED)
 find_package(MPI REQUIRED COMPONENTS C)

@@ -29,9 +29,9 @@ TEST(ChargeTest, SaysWhetherWaitingCanHelp) {
     Charge other(budget, 100);
     EXPECT_OK(other.Resize(500));
     EXPECT_THAT(charge.Resize(901), Exhausted("1001 bytes of memory, but the server has 1000"));
-    EXPECT_FALSE(budget->TakeWasShort());
+    EXPECT_EQ(budget->num_shortages(), 0);
     EXPECT_THAT(charge.Resize(301), Exhausted("401 bytes of memory, but others hold 600"));
-    EXPECT_TRUE(budget->TakeWasShort());
+    EXPECT_EQ(budget->num_shortages(), 1);
     EXPECT_OK(charge.Resize(300));
 
     other.ForceResize(2000);
@@ -135,7 +135,7 @@ TEST_F(UploadGateTest, AStalledConnectionMakesWayForAnother) {
 
 class OutboxTest : public testing::Test {
  protected:
-  struct FakeCall final : Outbox::Call {
+  struct FakeCall final : Outbox::Owner {
     explicit FakeCall(OutputBudget& budget) : outbox(budget, *this) {}
 
     void EndAfterWrite(const absl::Status& reason) override { ended = reason; }

@@ -1,9 +1,11 @@
 find_library(GRPC_REFLECTION grpc++_reflection REQUIRED)
 
 lockstep_library(transport
-  SOURCES grpc/transport.cc outbox.cc queue_budget.cc upload_gate.cc
+  SOURCES api_keys.cc grpc/call.cc grpc/transport.cc http/calls.cc http/connection.cc
+          http/router.cc http/socket.cc http/transport.cc http/wire.cc listen_address.cc outbox.cc
+          queue_budget.cc task_queue.cc tls.cc upload_gate.cc
   PUBLIC absl::cord lockstep::base
-  PRIVATE lockstep::proto ${GRPC_REFLECTION})
+  PRIVATE Boost::headers OpenSSL::SSL lockstep::proto ${GRPC_REFLECTION})
 
 lockstep_library(api
   SOURCES generation.cc grpc/messages.cc grpc_server.cc prompt.cc served_model.cc transcriber.cc

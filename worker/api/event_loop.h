@@ -23,7 +23,12 @@ class EventLoop {
 
   virtual const std::shared_ptr<QueueBudget>& queue() const = 0;
 
-  // These two are for the loop's thread. Until it is told, the caps are small ones.
+  // The rest is for the loop's thread.
+
+  // Runs `task` after the tasks that share this wake-up, and before the thread sleeps again.
+  virtual void Defer(std::function<void()> task) = 0;
+
+  // Until it is told, the caps are small ones.
   virtual void SetCaps(const RequestCaps& caps) = 0;
   virtual OutputBudget& output() = 0;
 

@@ -8,9 +8,6 @@
 namespace lockstep {
 namespace {
 
-// Progress within a message cannot be seen, so a large one gets the time to go at this rate.
-constexpr double kSlowestBytesPerSecond = 1 << 20;
-
 // With a cord's nodes, and the descriptors that a write makes for its chunks.
 int64_t Footprint(int64_t message_bytes) { return message_bytes + message_bytes / 16; }
 
@@ -31,7 +28,7 @@ void OutputBudget::Settle() {
         largest.backlog_.size(), " bytes of the stream went unread, and the server has only ",
         cap_bytes_, " for all unsent answers; read it as it comes"));
     largest.Discard();
-    largest.call_.EndAfterWrite(reason);
+    largest.owner_.EndAfterWrite(reason);
   }
 }
 
@@ -40,16 +37,26 @@ void OutputBudget::Sweep(absl::Time now, bool queue_is_short) {
   for (Outbox* outbox : outboxes_) {
     if (!outbox->writing_bytes_) continue;
     outbox->write_first_swept_ = outbox->write_first_swept_.value_or(now);
+    const absl::Duration age = now - *outbox->write_first_swept_;
+    const absl::Duration allowance = TransferAllowance(*outbox->writing_bytes_);
+    if (outbox->writes_ == Outbox::Writes::kWholeBacklog && age >= patience_.in_the_way) {
+      outbox->write_is_overdue_ = true;
+      outbox->Recount();
+      if (!outbox->closed_ && outbox->backlog_.size() > kMaxBacklogBytes &&
+          age >= patience_.in_the_way + allowance) {
+        outbox->EndForBacklog();
+      }
+    }
+
     const bool holds_up_line = outbox->turn_bytes_ > 0 && !line_.empty();
     if (!holds_up_line && !outbox->closed_) continue;  // Its backlog is what ends it.
 
     const absl::Duration patience =
-        (holds_up_line || is_short ? patience_.in_the_way : patience_.otherwise) +
-        absl::Seconds(*outbox->writing_bytes_ / kSlowestBytesPerSecond);
-    if (now - *outbox->write_first_swept_ < patience) continue;
+        (holds_up_line || is_short ? patience_.in_the_way : patience_.otherwise) + allowance;
+    if (age < patience) continue;
     outbox->Discard();
     outbox->EndTurn();
-    outbox->call_.CutOff(absl::ResourceExhaustedError(
+    outbox->owner_.CutOff(absl::ResourceExhaustedError(
         absl::StrCat("the answer went unread for ", absl::ToInt64Seconds(patience),
                      " s, and its memory was taken back; read it as it comes")));
   }
@@ -59,8 +66,11 @@ void OutputBudget::DismissLine(const absl::Status& reason) {
   while (!line_.empty()) line_.front()->LeaveLine(reason);
 }
 
-Outbox::Outbox(OutputBudget& budget, Call& call)
-    : budget_(budget), call_(call), place_(budget.outboxes_.insert(budget.outboxes_.end(), this)) {}
+Outbox::Outbox(OutputBudget& budget, Owner& owner, Writes writes)
+    : budget_(budget),
+      owner_(owner),
+      writes_(writes),
+      place_(budget.outboxes_.insert(budget.outboxes_.end(), this)) {}
 
 Outbox::~Outbox() {
   Discard();
@@ -98,12 +108,14 @@ void Outbox::SetDraftBytes(int64_t bytes) {
   Recount();
 }
 
+void Outbox::EndForBacklog() {
+  Discard();
+  owner_.EndAfterWrite(absl::ResourceExhaustedError(absl::StrCat(
+      "more than ", kMaxBacklogBytes, " bytes of the stream went unread; read it as it comes")));
+}
+
 void Outbox::Push(absl::Cord message) {
-  if (backlog_.size() > kMaxBacklogBytes) {
-    Discard();
-    return call_.EndAfterWrite(absl::ResourceExhaustedError(absl::StrCat(
-        "more than ", kMaxBacklogBytes, " bytes of the stream went unread; read it as it comes")));
-  }
+  if (writes_ == Writes::kOneMessage && backlog_.size() > kMaxBacklogBytes) return EndForBacklog();
   draft_bytes_ = 0;
   sizes_.push_back(message.size());
   backlog_.Append(std::move(message));
@@ -127,29 +139,35 @@ void Outbox::Discard() {
 }
 
 absl::Cord Outbox::BeginWrite() {
-  const size_t size = sizes_.front();
-  sizes_.pop_front();
+  const int64_t count = writes_ == Writes::kOneMessage ? 1 : std::ssize(sizes_);
+  const size_t size = count == 1 ? sizes_.front() : backlog_.size();
+  sizes_.erase(sizes_.begin(), sizes_.begin() + count);
   absl::Cord message = sizes_.empty() ? std::exchange(backlog_, {}) : backlog_.Subcord(0, size);
   if (!sizes_.empty()) backlog_.RemovePrefix(size);
-  --budget_.num_backlog_messages_;
+  budget_.num_backlog_messages_ -= count;
   ++budget_.num_writing_;
   writing_bytes_ = size;
   // An answer that ended early needs less than it might have.
-  turn_bytes_ = std::min(turn_bytes_, Footprint(size) + 1);
+  if (size > 0) turn_bytes_ = std::min(turn_bytes_, Footprint(size) + 1);
   Recount();
   return message;
 }
 
 void Outbox::EndWrite() {
-  if (!std::exchange(writing_bytes_, std::nullopt)) return;
+  const std::optional<int64_t> written = std::exchange(writing_bytes_, std::nullopt);
+  if (!written) return;
   --budget_.num_writing_;
   write_first_swept_.reset();
-  EndTurn();
+  write_is_overdue_ = false;
+  if (*written > 0 || (closed_ && !has_backlog())) EndTurn();
+  Recount();
 }
 
 void Outbox::Recount() {
-  const int64_t held = std::max(turn_bytes_, Footprint(draft_bytes_ + writing_bytes_.value_or(0)));
-  const int64_t backlog = Footprint(backlog_.size() + sizes_.size() * sizeof(uint32_t));
+  const int64_t waiting = Footprint(backlog_.size() + sizes_.size() * sizeof(uint32_t));
+  const int64_t backlog = is_behind() ? waiting : 0;
+  const int64_t held = std::max(
+      turn_bytes_, Footprint(draft_bytes_ + writing_bytes_.value_or(0)) + waiting - backlog);
   budget_.held_bytes_ += held - std::exchange(held_bytes_, held);
   budget_.backlog_bytes_ += backlog - std::exchange(backlog_bytes_, backlog);
 }

@@ -45,6 +45,7 @@ class OutputBudget {
   void DismissLine(const absl::Status& reason);
 
   int64_t used_bytes() const { return held_bytes_ + backlog_bytes_; }
+  int num_outboxes() const { return outboxes_.size(); }
   int num_waiting() const { return line_.size(); }
   int64_t num_backlog_messages() const { return num_backlog_messages_; }
   bool is_writing() const { return num_writing_ > 0; }
@@ -59,8 +60,8 @@ class OutputBudget {
   const Patience patience_;
   std::list<Outbox*> outboxes_;
   std::list<Outbox*> line_;
-  int64_t held_bytes_ = 0;  // Turns, and messages that are being made or written.
-  int64_t backlog_bytes_ = 0;
+  int64_t held_bytes_ = 0;     // Turns, and messages that are being made or written.
+  int64_t backlog_bytes_ = 0;  // Of clients that are behind.
   int64_t num_backlog_messages_ = 0;
   int num_turns_ = 0;
   int num_writing_ = 0;
@@ -70,31 +71,39 @@ class OutputBudget {
 class Outbox {
  public:
   // Both are called with the outbox discarded.
-  class Call {
+  class Owner {
    public:
     virtual void EndAfterWrite(const absl::Status& reason) = 0;
     virtual void CutOff(const absl::Status& reason) = 0;  // In the middle of a write.
 
    protected:
-    ~Call() = default;
+    ~Owner() = default;
   };
 
   using TurnCallback = std::function<void(const absl::Status& status)>;
 
-  Outbox(OutputBudget& budget, Call& call);
+  // What a protocol writes at once, which decides what a backlog says about its client.
+  enum class Writes : uint8_t {
+    kOneMessage,  // On this thread, and before it makes more: any backlog is the client's doing.
+    // On another thread, in bursts of any size: the client is behind only once a write has
+    // outlasted Patience::in_the_way.
+    kWholeBacklog,
+  };
+
+  Outbox(OutputBudget& budget, Owner& owner, Writes writes = Writes::kOneMessage);
   Outbox(const Outbox&) = delete;
   Outbox& operator=(const Outbox&) = delete;
   ~Outbox();
 
-  // Calls `start` once there is room for `logprobs_bytes` in the first message, after those who
-  // asked earlier; or with the reason why there never will be. The room is kept until that message
-  // is written. `start` is not called after Close.
+  // Calls `start` once there is room for `logprobs_bytes` in the first message that is not
+  // empty, after those who asked earlier; or with the reason why there never will be. The room is
+  // kept until that message is written. `start` is not called after Close.
   void AwaitTurn(int64_t logprobs_bytes, TurnCallback start);
 
   // The size so far of the message that will be pushed next.
   void SetDraftBytes(int64_t bytes);
 
-  // Past kMaxBacklogBytes, this ends the call instead.
+  // If its client is more than kMaxBacklogBytes behind, this may end the call instead.
   void Push(absl::Cord message);
 
   // Nothing more will be pushed.
@@ -105,19 +114,22 @@ class Outbox {
 
   bool has_backlog() const { return !sizes_.empty(); }
 
-  // Takes the oldest message of the backlog, which stays counted until EndWrite.
+  // Takes the oldest message or all of them, end to end. They stay counted until EndWrite.
   absl::Cord BeginWrite();
   void EndWrite();
 
  private:
   friend class OutputBudget;
 
+  bool is_behind() const { return writes_ == Writes::kOneMessage || write_is_overdue_; }
+  void EndForBacklog();
   void Recount();
   void LeaveLine(const absl::Status& status);
   void EndTurn();
 
   OutputBudget& budget_;
-  Call& call_;
+  Owner& owner_;
+  const Writes writes_;
   const std::list<Outbox*>::iterator place_;
   bool closed_ = false;
 
@@ -131,6 +143,7 @@ class Outbox {
   std::deque<uint32_t> sizes_;
   std::optional<int64_t> writing_bytes_;
   std::optional<absl::Time> write_first_swept_;
+  bool write_is_overdue_ = false;
 
   // As the budget has them.
   int64_t held_bytes_ = 0;

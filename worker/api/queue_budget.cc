@@ -23,7 +23,7 @@ absl::Status Charge::Resize(int64_t bytes) {
   int64_t used = budget_->used_bytes_;
   do {
     if (growth > 0 && used + growth > cap) {
-      budget_->was_short_ = true;
+      ++budget_->num_shortages_;
       return absl::ResourceExhaustedError(absl::StrCat(
           "the request needs ", needed, " bytes of memory, but others hold ",
           used - base_bytes_ - size_, " of the server's ", cap, " for requests; retry later"));

@@ -21,15 +21,15 @@ class QueueBudget {
   int64_t cap_bytes() const { return cap_bytes_; }
   int64_t used_bytes() const { return used_bytes_; }
 
-  // Whether a request has been told to retry since this was last asked.
-  bool TakeWasShort() { return was_short_.exchange(false); }
+  // How many times a request has been told to retry.
+  int64_t num_shortages() const { return num_shortages_; }
 
  private:
   friend class Charge;
 
   std::atomic<int64_t> cap_bytes_;
   std::atomic<int64_t> used_bytes_ = 0;
-  std::atomic<bool> was_short_ = false;
+  std::atomic<int64_t> num_shortages_ = 0;
 };
 
 // One request's part of the budget, given back when this object goes: a base, which the protocol

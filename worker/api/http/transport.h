@@ -2,6 +2,7 @@
 // server-sent events. One thread of its own moves the bytes of all connections.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <string>
@@ -17,10 +18,15 @@
 
 namespace lockstep {
 
+// A request's line and headers together.
+inline constexpr int64_t kMaxHttpHeadBytes = 32 << 10;
+// Above what the engine queues and runs. Fewer, if the system allows too few open files.
+inline constexpr int kMaxHttpConnections = 8192;
+
 // Finish answers 200 with its message as the body. Fail answers in the route's ErrorFormat.
 class HttpCall : public Call {
  public:
-  // Percent-decoded, without the query.
+  // Percent-decoded, without the query. It may hold any bytes.
   virtual const std::string& path() const = 0;
 
   // The client's X-Request-Id if that is short, printable ASCII; else a random one. The answer
@@ -28,7 +34,7 @@ class HttpCall : public Call {
   virtual const std::string& request_id() const = 0;
 
   // Sends the headers of an event stream. From here on messages go out as they are, joined end to
-  // end, and Fail sends its body as a last event.
+  // end, and Fail sends its body as a last event. A Send that comes first implies it.
   virtual void BeginStream() = 0;
 };
 
@@ -37,7 +43,8 @@ struct HttpError {
   std::string json;
 };
 
-// `usual_status` is what the error is in plain HTTP: 400, 401, 404, 413, 429, 503 and so on.
+// `usual_status` is what the error is in plain HTTP: 400, 401, 404, 413, 429, 503 and so on. Any
+// thread may call it.
 using ErrorFormat = HttpError (*)(const absl::Status& error, int usual_status);
 
 struct HttpRoute {
@@ -54,10 +61,10 @@ struct HttpRoute {
 class HttpTransport {
  public:
   // Connections wait until Start. `loop` runs the handlers; close it after this.
-  static absl::StatusOr<std::unique_ptr<HttpTransport>> Listen(const ListenOptions& options,
-                                                               Patience patience, EventLoop& loop,
-                                                               std::vector<HttpRoute> routes,
-                                                               ErrorFormat error_format);
+  static absl::StatusOr<std::unique_ptr<HttpTransport>> Listen(
+      const ListenOptions& options, Patience patience, EventLoop& loop,
+      std::vector<HttpRoute> routes, ErrorFormat error_format,
+      int max_connections = kMaxHttpConnections);
 
   // After Start, Close must come first.
   virtual ~HttpTransport() = default;

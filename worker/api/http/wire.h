@@ -1,0 +1,54 @@
+// HTTP/1's syntax. Beast is behind this header, and nowhere else.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include <absl/status/statusor.h>
+#include <absl/strings/string_view.h>
+
+namespace lockstep {
+
+// What we use of a request's line and headers. The strings are as the client sent them.
+struct RequestHead {
+  std::string method;
+  std::string target;
+  bool is_http_1_0 = false;
+  bool keep_alive = false;
+
+  std::string authorization;
+  std::string request_id;
+  std::optional<std::string> origin;
+  bool asks_about_method = false;  // As a web page's preflight does.
+
+  std::optional<uint64_t> content_length;
+  bool is_compressed = false;
+  bool expects_continue = false;
+};
+
+// Reads one request, in pieces of any size.
+class RequestParser {
+ public:
+  static std::unique_ptr<RequestParser> Create();
+
+  virtual ~RequestParser() = default;
+
+  // Returns how many bytes it took; offer the rest again, with what follows. It stops at the end of
+  // the head, and from then on appends to `body`, never more than it takes. kOutOfRange past
+  // kMaxHttpHeadBytes, and kInvalidArgument for anything but HTTP/1.
+  virtual absl::StatusOr<size_t> Feed(absl::string_view input, std::string& body) = 0;
+
+  virtual bool has_head() const = 0;
+  virtual bool has_all() const = 0;
+
+  // As much of it as has been read, and an upper bound on its strings.
+  virtual const RequestHead& head() const = 0;
+  virtual int64_t head_bytes() const = 0;
+};
+
+// The status line and the date, each with its line end.
+std::string BeginResponseHead(int status);
+
+}  // namespace lockstep
