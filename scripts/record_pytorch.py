@@ -78,7 +78,7 @@ def repack(source: Path, name: str, compression: int = zipfile.ZIP_STORED) -> No
 
 
 def save_shards(tensors: dict[str, Any]) -> None:
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number in (1, 2):
         shard = f"pytorch_model-{number:05}-of-00002.bin"
         names = list(tensors)[number - 1 :: 2]

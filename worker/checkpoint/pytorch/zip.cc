@@ -1,6 +1,7 @@
 #include "worker/checkpoint/pytorch/zip.h"
 
 #include <algorithm>
+#include <utility>
 
 #include <absl/strings/match.h>
 
