@@ -128,3 +128,51 @@ CONVERSATIONS = {
 REQUESTS = {
     name: {"add_generation_prompt": True} | fields for name, fields in CONVERSATIONS.items()
 }
+
+
+def _same(**request):
+    return request, request
+
+
+def _parts(*messages):
+    """The last message has parts of text, which reach a template as they are or joined."""
+    *earlier, last = messages
+    parts = last | {"content": [text("One. "), text(" Two.")]}
+    joined = last | {"content": "One. \n Two."}
+    rest = [] if last["role"] in ("user", "tool") else [USER]
+    return tuple({"messages": [*earlier, message, *rest]} for message in (parts, parts, joined))
+
+
+CALLING = turn("assistant", "", tool_calls=[WEATHER_CALL])
+AS_THE_CLIENT_RETURNS_IT = turn(
+    "assistant", None, refusal=None, annotations=[], audio=None, tool_calls=[TEXT_CALL]
+)
+PREFILLED = {"messages": [USER, ANSWER], "continue_final_message": True}
+
+# A request in OpenAI's form, and then what apply_chat_template is given for it.
+OPENAI_REQUESTS = {
+    "several turns": _same(messages=[SYSTEM, USER, ANSWER, turn("user", AWKWARD)]),
+    "no generation prompt": _same(messages=[USER, ANSWER], add_generation_prompt=False),
+    "documents": _same(**CONVERSATIONS["documents"]),
+    "reasoning": _same(messages=[USER, ANSWER | {"reasoning": "Look."}, USER]),
+    "continued": (PREFILLED, PREFILLED | {"add_generation_prompt": False}),
+    "kwargs": (
+        {"messages": [USER], "chat_template_kwargs": {"enable_thinking": False}},
+        {"messages": [USER], "enable_thinking": False},
+    ),
+    "nothing in the lists": (
+        {"messages": [USER, ANSWER | {"tool_calls": []}, USER], "tools": []},
+        {"messages": [USER, ANSWER, USER]},
+    ),
+    "developer": (
+        {"messages": [SYSTEM | {"role": "developer"}, USER]},
+        {"messages": [SYSTEM, USER]},
+    ),
+    "tool round trip": (
+        with_tools(SYSTEM, USER, AS_THE_CLIENT_RETURNS_IT, WEATHER_RESULT),
+        with_tools(SYSTEM, USER, CALLING, WEATHER_RESULT),
+    ),
+    "parts of a user": _parts(USER),
+    "parts of the system": _parts(SYSTEM),
+    "parts of an assistant": _parts(USER, ANSWER),
+}

@@ -137,6 +137,8 @@ METHODS = printed(
     r"' a  b\nc '.split(), ' a  b c '.split(none, 1), 'a,,b'.split(','), 'a,b,c'.split(',', 1)",
     "''.split(), ''.split(','), 'aéébééc'.rsplit('éé', 1), ' a b c '.rsplit(maxsplit=1)",
     r"'a\r\n\nb\u2028c\n'.splitlines(), 'a\r\nb'.splitlines(true)",
+    "word.index('日'), 'aba'.index('a', 1), 'éaéa'.rindex('é')",
+    "'a=b=c'.partition('='), 'a=b=c'.rpartition('='), word.partition('=='), word.rpartition('==')",
     "word.find('日'), word.find('x'), 'aba'.find('a', 1), 'éaéa'.rfind('é'), 'aaa'.count('aa')",
     "'-'.join(['a', 'b']), 'aa'.replace('a', 'b', 1), '{} {{}} {a}'.format(1, a=none)",
     "word.upper(), word.lower(), 'aB'.capitalize(), \"it's 2a bC\".title(), '{1}'.format(1, 2)",
@@ -182,6 +184,8 @@ IDIOMS = [
 RENDERED = WHITE_SPACE + LITERALS + OPERATORS + STATEMENTS + FILTERS + TESTS + METHODS + IDIOMS
 
 REFUSED = [
+    "{{ word.index('x') }}",
+    "{{ word.partition('') }}",
     *printed("", "1 +", "(1", "[1 2]", "'a", r"'\x4'", "1 ? 2", "a.", "a[]", "range(a=1, 2)"),
     *printed("nothing.a", "nothing[0]", "nothing()", "nothing + 'a'", "nothing < 1", "-word"),
     *printed("'a' + 1", "'a' + none", "'a' + []", "[] + ()", "1 < 'a'", "1 / 0", "1 % 0"),

@@ -23,9 +23,11 @@
 namespace lockstep {
 namespace {
 
+constexpr const char* kToolFormats[] = {"none", "hermes", "llama3", "mistral"};
+
 std::string ParseReply(const ChatTemplate& chat_template, const std::string& reply) {
   ReplyParser parser({.format = chat_template.reply_format()});
-  Json parts = {{"tool_format", static_cast<int>(chat_template.reply_format().tools)},
+  Json parts = {{"tool_format", kToolFormats[static_cast<int>(chat_template.reply_format().tools)]},
                 {"calls", Json::array()}};
   std::string reasoning;
   std::string content;

@@ -1,5 +1,5 @@
-// What has no counterpart in Python: loading, messages and limits. test_against_jinja2.py has the
-// language itself.
+// What has no counterpart in Python: loading, messages and limits. test_against_transformers.py
+// has the language itself.
 #include "worker/text/jinja/template.h"
 
 #include <random>
@@ -120,6 +120,55 @@ TEST_F(ChatTemplateTest, ABrokenTemplateHasNoFallback) {
   EXPECT_THAT(Chat(), IsRefused("chat_template.jinja: line 2: unknown filter 'shout'"));
 }
 
+TEST_F(ChatTemplateTest, APlainChatMustRender) {
+  const auto load = [&](const char* source) {
+    return ChatTemplate::Load(folder_.path(), {.source = source}).status();
+  };
+  EXPECT_THAT(load("\n{{ messages[0].content + 1 }}"),
+              IsRefused("--chat-template: it cannot render a chat of one turn: line 2: "));
+  EXPECT_OK(load("{{ raise_exception('Begin with a system message') }}"));
+  EXPECT_OK(load("{{ messages[0].content[0].text + '!' }}"));  // It needs parts, and gets them.
+
+  const char* lists_tools = "{% for tool in tools %}{% endfor %}";
+  EXPECT_THAT(load(lists_tools), IsRefused("cannot render a chat of one turn"));
+  WriteNamed("tool_use", lists_tools);
+  EXPECT_OK(load(""));
+}
+
+TEST_F(ChatTemplateTest, OverridesReplaceEveryTemplateAndSetDefaults) {
+  folder_.Write("tokenizer_config.json", R"({"bos_token": "<s>", "chat_template": "{% broken"})");
+  WriteNamed("tool_use", "tools");
+  ChatTemplate::Overrides overrides{.source = "{{ bos_token }}{{ a }}{{ b }}",
+                                    .variables = R"({"a": 1, "b": 2})"};
+  ASSERT_OK_AND_ASSIGN(const auto loaded, ChatTemplate::Load(folder_.path(), overrides));
+  EXPECT_EQ(loaded->Render({{"b", 3}, {"tools", Json::array()}}).value(), "<s>13");
+
+  for (const auto& [variables, error] : {std::pair{"{", "is not valid JSON"},
+                                         {"[]", "must be a JSON object"},
+                                         {R"({"tools": []})", "cannot set tools"}}) {
+    overrides.variables = variables;
+    EXPECT_THAT(ChatTemplate::Load(folder_.path(), overrides), IsRefused(error));
+  }
+}
+
+// test_against_transformers.py has the formats that are in its corpus.
+TEST_F(ChatTemplateTest, TheToolFormatIsThatOfTheCallsItWrites) {
+  const auto format_of = [&](absl::string_view prompt, absl::string_view call) {
+    const std::string source =
+        absl::StrCat(prompt, "{% for m in messages %}{{ m.content }}",
+                     "{% for c in m.tool_calls %}", call, "{% endfor %}{% endfor %}");
+    return ChatTemplate::Load(folder_.path(), {.source = source}).value()->reply_format().tools;
+  };
+  EXPECT_EQ(format_of("", "[TOOL_CALLS] [{{ c.function | tojson }}]"), ToolFormat::kMistral);
+  EXPECT_EQ(format_of("", "<|python_tag|>{{ c.function | tojson }}"), ToolFormat::kLlama3Json);
+  EXPECT_EQ(format_of("", "<call>{{ c.function | tojson }}</call>"), ToolFormat::kNone);
+  EXPECT_EQ(format_of("", "<tool_call>{{ c.function }}</tool_call>"), ToolFormat::kNone);
+
+  const std::string asks = "{{ tools }} Answer with <tool_call>\n{...}\n</tool_call>";
+  EXPECT_EQ(format_of(asks, ""), ToolFormat::kHermes);
+  EXPECT_EQ(format_of(asks, "<tool_call>{{ c.function.arguments.key }}"), ToolFormat::kNone);
+}
+
 TEST_F(ChatTemplateTest, RaiseExceptionGivesItsMessageOnOneLine) {
   folder_.Write("chat_template.jinja", "{{ raise_exception('Unknown role: ' ~ role) }}");
   EXPECT_EQ(Chat(R"({"role": "a\nb"})").status(),
@@ -138,6 +187,9 @@ TEST(TemplateTest, ParsingNamesTheLineEvenInADeadBranch) {
   EXPECT_THAT(parse("{{ a | map('shout') }}"), IsRefused("line 3: unknown filter 'shout'"));
   EXPECT_THAT(parse("{{ a is loud }}"), IsRefused("line 3: unknown test 'loud'"));
   EXPECT_THAT(parse("{{ a | rejectattr('b', 'loud') }}"), IsRefused("line 3: unknown test 'loud'"));
+  EXPECT_THAT(parse("{{ a.b.zfill(2) }}"), IsRefused("line 3: unknown method 'zfill'"));
+  EXPECT_THAT(parse("{{ joiner() }}"), IsRefused("line 3: joiner() is not supported"));
+  EXPECT_OK(parse("{{ a.append(1) }}"));  // Python's sandbox, too, refuses it only when it runs.
   EXPECT_THAT(parse("{% import 'a' %}"),
               IsRefused("line 3: unknown or misplaced statement 'import'"));
   EXPECT_THAT(parse("{{ a b }}"), IsRefused("line 3: expected '}}', not 'b'"));

@@ -47,6 +47,14 @@ void CheckNamedBuiltin(absl::string_view filter, const std::vector<Expression>& 
   if (filter == "selectattr" || filter == "rejectattr") check(2, FindTest);
 }
 
+// So does a call of what Python's Jinja has and we lack. Any other name may be a macro's.
+void CheckCallee(const Expression& callee) {
+  if (callee.kind == Expression::kAttribute) CheckMethod(callee.value.text());
+  if (callee.kind != Expression::kName) return;
+  const std::string& name = callee.value.text();
+  if (name == "cycler" || name == "joiner" || name == "lipsum") Fail(name, "() is not supported");
+}
+
 }  // namespace
 
 const Token& ExpressionParser::Peek(size_t ahead) const {
@@ -211,7 +219,7 @@ Expression ExpressionParser::ParseUnary() {
 Expression ExpressionParser::ParsePostfix(Expression subject) {
   while (true) {
     if (At("(")) {
-      if (subject.kind == Expression::kAttribute) CheckMethod(subject.value.text());
+      CheckCallee(subject);
       subject = Node(Expression::kCall, ParseArguments(std::move(subject)));
     } else if (Accept("[")) {
       subject = ParseSubscript(std::move(subject));

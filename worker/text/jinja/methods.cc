@@ -169,6 +169,23 @@ Value FindLastText(const Value& self, const Arguments& arguments) {
   return Int(from_end < 0 ? -1 : Length(self) - Length(part) - from_end);
 }
 
+template <Builtin kFind>
+Value IndexOfText(const Value& self, const Arguments& arguments) {
+  Value index = kFind(self, arguments);
+  if (index.integer() < 0) Fail("the text is not in the string");
+  return index;
+}
+
+template <bool kFromRight>
+Value Partition(const Value& self, const Arguments& arguments) {
+  const auto [separator] = arguments.Bind({{"sep"}});
+  const Value middle = PieceOf(self, separator.text());
+  const Value sides = (kFromRight ? SplitFromRight : Split)(self, {{middle, Int(1)}});
+  if (Length(sides) == 2) return List({sides.items()[0], middle, sides.items()[1]}, Kind::kTuple);
+  const Value empty = PieceOf(self, "");
+  return List({kFromRight ? empty : self, empty, kFromRight ? self : empty}, Kind::kTuple);
+}
+
 Value CountText(const Value& self, const Arguments& arguments) {
   const auto [part] = arguments.Bind({{"sub"}});
   return Int(part.text().empty() ? Length(self) + 1 : Length(Split(self, {{part}})) - 1);
@@ -259,6 +276,10 @@ constexpr NamedBuiltin kStringMethods[] = {
     {"replace", Replace},
     {"find", FindText},
     {"rfind", FindLastText},
+    {"index", IndexOfText<FindText>},
+    {"rindex", IndexOfText<FindLastText>},
+    {"partition", Partition<false>},
+    {"rpartition", Partition<true>},
     {"count", CountText},
     {"join", Join},
     {"format", Format},
@@ -306,8 +327,6 @@ const NamedBuiltin* FindMethod(const Value& subject, absl::string_view name) {
 constexpr absl::string_view kUncallable[] = {"append",  "extend", "insert",  "remove",
                                              "reverse", "sort",   "strftime"};
 
-constexpr absl::string_view kLoopMethods[] = {"cycle"};
-
 }  // namespace
 
 void CheckMethod(absl::string_view name) {
@@ -315,7 +334,7 @@ void CheckMethod(absl::string_view name) {
     return std::ranges::find(methods, name, &NamedBuiltin::name) != methods.end();
   };
   if (has_it(kStringMethods) || has_it(kDictMethods) || has_it(kListMethods)) return;
-  if (std::ranges::count(kUncallable, name) + std::ranges::count(kLoopMethods, name) > 0) return;
+  if (name == "cycle" || std::ranges::count(kUncallable, name) > 0) return;  // loop.cycle
   Fail("unknown method '", name, "'");
 }
 
