@@ -14,7 +14,8 @@
 
 namespace lockstep {
 
-// out = input * weight^T + bias; or, with a gate, activation(input * gate^T + gate_bias) * that.
+// out = activation(value), where value = input * weight^T + bias; or, with a gate,
+// activation(input * gate^T + gate_bias) * value.
 struct MatMulTask {
   const void* input;  // Tiles from pack_input, back to back.
   int num_tokens;
@@ -23,7 +24,7 @@ struct MatMulTask {
   PackedMatrix gate;  // Optional, with the shape and format of `weight`.
   const float* gate_bias = nullptr;
   bool out_holds_gates = false;  // From an earlier product, in place of `gate`.
-  Activation activation = Activation::kSilu;
+  Activation activation = Activation::kNone;
   int first_output;  // The rows of `weight` to compute; multiples of kPadding.
   int end_output;
   float* out;  // The first token's output 0.
@@ -76,6 +77,9 @@ struct CpuKernels {
 
   // out = x / rms(x) * weight. `out` may be `x`, here and below.
   void (*rms_norm)(const float* x, const float* weight, int size, float epsilon, float* out);
+  // out = (x - mean(x)) / deviation(x) * weight + bias
+  void (*layer_norm)(const float* x, const float* weight, const float* bias, int size,
+                     float epsilon, float* out);
   void (*add)(const float* a, const float* b, int size, float* out);
   // `turn` holds size / 2 cosines, then as many sines.
   void (*rotate)(const float* turn, int size, float* x);

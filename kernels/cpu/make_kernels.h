@@ -25,6 +25,7 @@ constexpr CpuKernels MakeKernels(const char* name) {
           .integer_matmul = integer,
           .attend = Attend<Isa>,
           .rms_norm = Rows::RmsNorm,
+          .layer_norm = Rows::LayerNorm,
           .add = Rows::Add,
           .rotate = Rows::Rotate,
           .soft_cap = Rows::SoftCap,

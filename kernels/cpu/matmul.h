@@ -43,6 +43,7 @@ class MatMulKernels {
           MultiplyTile<Format>(num_tokens,
                                Operands(input, task.weight, task.bias, task.first_output,
                                         task.end_output, out + task.first_output, task.out_stride));
+          if (task.activation != Activation::kNone) ActivateTile(task, num_tokens, out);
         }
       }
     });
@@ -61,6 +62,14 @@ class MatMulKernels {
             .initial_stride = 0,
             .out = out,
             .out_stride = out_stride};
+  }
+
+  static void ActivateTile(const MatMulTask& task, int num_tokens, float* out) {
+    for (int token = 0; token < num_tokens; ++token, out += task.out_stride) {
+      for (int i = task.first_output; i < task.end_output; i += S::kLanes) {
+        S::Store(Activate<Isa>(task.activation, S::Load(out + i)), out + i);
+      }
+    }
   }
 
   template <typename Format>

@@ -13,6 +13,8 @@ namespace {
 
 constexpr int kMostTokens = 13;  // More than any instruction set keeps in registers.
 constexpr int kWidth = 96;       // Takes both the wide loop over panels and the narrow one.
+constexpr std::array kActivations = {Activation::kGelu, Activation::kNone, Activation::kRelu,
+                                     Activation::kSilu, Activation::kGeluTanh};
 
 // A multiple of 1/128 in (-1, 1). bf16 holds it exactly, so rounding an input changes nothing.
 float RandomValue(uint64_t key, int index) {
@@ -98,7 +100,7 @@ class Probe {
                      .weight = weight,
                      .bias = rows_[0],
                      .gate = num_tokens % 3 == 0 ? weight : PackedMatrix{},
-                     .activation = num_tokens % 2 ? Activation::kSilu : Activation::kGeluTanh,
+                     .activation = kActivations[num_tokens % kActivations.size()],
                      .first_output = 0,
                      .end_output = kWidth,
                      .out = Output(num_tokens * kWidth),
@@ -153,6 +155,7 @@ class Probe {
     constexpr int kSize = kWidth - 6;  // Leaves a partial vector.
     const float* x = rows_[0];
     kernels_.rms_norm(x, rows_[1], kSize, 1e-6F, Output(kSize));
+    kernels_.layer_norm(x, rows_[1], rows_[2], kSize, 1e-6F, Output(kSize));
     float* chained = Output(kSize);
     kernels_.add(x, rows_[1], kSize, chained);
     kernels_.rotate(rows_[2], kSize, chained);

@@ -123,8 +123,8 @@ template <typename Isa, int kMostTokens>
 void MultiplyBySlabs(const MatMulTask& task, void (*accumulate)(const Slab&)) {
   using S = Simd<Isa>;
   alignas(64) float sums[kMostTokens][kSlabRows];
-  const auto multiply = [&](const PackedMatrix& matrix, const float* bias, bool out_holds_gates,
-                            int first_token) {
+  const auto multiply = [&](const PackedMatrix& matrix, const float* bias, Activation activation,
+                            bool out_holds_gates, int first_token) {
     const QuantizedLayout layout(matrix);
     const int num_tokens = std::min(task.num_tokens - first_token, kMostTokens);
     const float* input =
@@ -140,16 +140,18 @@ void MultiplyBySlabs(const MatMulTask& task, void (*accumulate)(const Slab&)) {
       for (int token = 0; token < num_tokens; ++token) {
         float* out = task.out + int64_t{first_token + token} * task.out_stride + first;
         for (int i = 0; i < num_rows; i += S::kLanes) {
-          auto value = S::Load(&sums[token][i]);
-          if (out_holds_gates) value *= Activate<Isa>(task.activation, S::Load(out + i));
-          S::Store(value, out + i);
+          const auto value = S::Load(&sums[token][i]);
+          const auto activated =
+              Activate<Isa>(activation, out_holds_gates ? S::Load(out + i) : value);
+          S::Store(out_holds_gates ? activated * value : activated, out + i);
         }
       }
     }
   };
   for (int token = 0; token < task.num_tokens; token += kMostTokens) {
-    if (task.gate.data) multiply(task.gate, task.gate_bias, false, token);
-    multiply(task.weight, task.bias, task.gate.data || task.out_holds_gates, token);
+    if (task.gate.data) multiply(task.gate, task.gate_bias, Activation::kNone, false, token);
+    multiply(task.weight, task.bias, task.activation, task.gate.data || task.out_holds_gates,
+             token);
   }
 }
 

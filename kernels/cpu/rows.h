@@ -22,6 +22,17 @@ struct RowKernels {
     for (int i = 0; i < size; ++i) out[i] = x[i] * inverse_rms * weight[i];
   }
 
+  // The mean comes off before the squares are taken, or a large one would cancel their digits.
+  static void LayerNorm(const float* x, const float* weight, const float* bias, int size,
+                        float epsilon, float* out) {
+    Vec totals{};
+    S::ForEach(x, size, 0, [&](Vec v) { totals += v; });
+    const float mean = S::SumLanes(totals) / static_cast<float>(size);
+    for (int i = 0; i < size; ++i) out[i] = x[i] - mean;
+    RmsNorm(out, weight, size, epsilon, out);
+    Add(out, bias, size, out);
+  }
+
   static void Add(const float* a, const float* b, int size, float* out) {
     for (int i = 0; i < size; ++i) out[i] = a[i] + b[i];
   }

@@ -149,8 +149,9 @@ __global__ void FinishKernel(const FinishParams params) {
   if (p.gate) {
     Quad gates = LoadQuad(RowOf<T>(params.gates, token) + first);
     if (p.gate_bias) gates = gates + LoadQuad(p.gate_bias + first);
-    values = values * Quad{Activate(p.activation, gates.x), Activate(p.activation, gates.y),
-                           Activate(p.activation, gates.z), Activate(p.activation, gates.w)};
+    values = values * Activate(p.activation, gates);
+  } else {
+    values = Activate(p.activation, values);
   }
   StoreQuad(values, out);
 }

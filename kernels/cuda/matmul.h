@@ -10,7 +10,8 @@ namespace lockstep::cuda {
 
 inline constexpr int kMaxSkinnyTokens = 16;
 
-// out = input * weight^T + bias; or, with a gate, activation(input * gate^T + gate_bias) * that.
+// out = activation(value), where value = input * weight^T + bias; or, with a gate,
+// activation(input * gate^T + gate_bias) * value.
 struct MatMulParams {
   DType dtype;
   Matrix input;
@@ -22,7 +23,7 @@ struct MatMulParams {
   const float* bias = nullptr;
   const void* gate = nullptr;
   const float* gate_bias = nullptr;
-  Activation activation = Activation::kSilu;
+  Activation activation = Activation::kNone;
   Quantization quantization = {};  // Of both matrices. If they have one, see quantized.h.
 
   Matrix out;
@@ -32,8 +33,8 @@ struct MatMulParams {
 // At most kMaxSkinnyTokens. Only bf16 has a fast variant.
 void SkinnyMatMul(Variant variant, const MatMulParams& params, Stream stream);
 
-// Applies the biases and the gate in place, given the bare products: the weight's in `params.out`,
-// and the gate's, if any, in `gates`. Both are of `params.dtype`.
+// Applies the biases, the activation and the gate in place, given the bare products: the weight's
+// in `params.out`, and the gate's, if any, in `gates`. Both are of `params.dtype`.
 void FinishMatMul(const MatMulParams& params, Matrix gates, Stream stream);
 
 }  // namespace lockstep::cuda

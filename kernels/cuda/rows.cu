@@ -37,10 +37,26 @@ __global__ void __launch_bounds__(kMaxThreads) EmbedKernel(const EmbedParams p) 
   });
 }
 
+template <typename T>
+__global__ void __launch_bounds__(kMaxThreads) EmbedPositionsKernel(const EmbedPositionsParams p) {
+  const int row = static_cast<int>(blockIdx.x);
+  const T* embedding = RowOf<T>(p.table, p.rows[row].position);
+  ForEachQuad(p.out.stride, [&](int column) {
+    StoreQuad(LoadQuad(embedding + column), RowOf<float>(p.out, row) + column);
+  });
+}
+
 struct NormSums {
   float post[kWarpSize];
+  float mean[kWarpSize];
   float next[kWarpSize];
 };
+
+// The quad at `column` less `mean`. Padding, from `size` on, stays zero.
+LOCKSTEP_DEVICE Quad Centered(const float* row, int column, int size, float mean) {
+  const auto shift = [&](int i) { return column + i < size ? -mean : 0; };
+  return LoadQuad(row + column) + Quad{shift(0), shift(1), shift(2), shift(3)};
+}
 
 // A thread reads back only what it wrote itself.
 template <typename T>
@@ -58,19 +74,34 @@ __global__ void __launch_bounds__(kMaxThreads) AddNormKernel(const AddNormParams
     post_scale = InverseRms(BlockSum(squares, shared.post), p.size, p.epsilon);
   }
 
+  float total = 0;
   float squares = 0;
   ForEachQuad(width, [&](int column) {
     Quad sum = LoadQuad(addend + column);
     if (p.post_norm) sum = sum * post_scale * LoadQuad(p.post_norm + column);
     if (!p.starts_residual) sum = sum + LoadQuad(residual + column);
     StoreQuad(sum, residual + column);
+    total += sum.x + sum.y + sum.z + sum.w;
     squares += SumOfSquares(sum);
   });
 
+  // The mean comes off before the squares are taken, or a large one would cancel their digits.
+  float mean = 0;
+  if (p.next_bias) {
+    mean = __fdividef(BlockSum(total, shared.mean), static_cast<float>(p.size));
+    squares = 0;
+    ForEachQuad(width, [&](int column) {
+      squares += SumOfSquares(Centered(residual, column, p.size, mean));
+    });
+  }
+
   const float scale = InverseRms(BlockSum(squares, shared.next), p.size, p.epsilon);
   ForEachQuad(width, [&](int column) {
-    StoreQuad(LoadQuad(residual + column) * scale * LoadQuad(p.next_norm + column),
-              RowOf<T>(p.normed, row) + column);
+    Quad normed = Centered(residual, column, p.size, mean);
+    if (p.next_norm) normed = normed * scale * LoadQuad(p.next_norm + column);
+    if (p.next_bias) normed = normed + LoadQuad(p.next_bias + column);
+    StoreQuad(normed, RowOf<T>(p.normed, row) + column);
+    if (p.replaces_residual) StoreQuad(normed, residual + column);
   });
 }
 
@@ -189,6 +220,13 @@ __global__ void __launch_bounds__(kMaxThreads) GatherKernel(const GatherParams p
 void Embed(const EmbedParams& params, Stream stream) {
   VisitElement(params.dtype, [&]<typename T>(T) {
     Launch(EmbedKernel<T>, params.num_rows, ThreadsForRow(params.out.stride), 0, stream, params);
+  });
+}
+
+void EmbedPositions(const EmbedPositionsParams& params, Stream stream) {
+  VisitElement(params.dtype, [&]<typename T>(T) {
+    Launch(EmbedPositionsKernel<T>, params.num_rows, ThreadsForRow(params.out.stride), 0, stream,
+           params);
   });
 }
 

@@ -19,19 +19,31 @@ struct EmbedParams {
 };
 void Embed(const EmbedParams& params, Stream stream);
 
+// out = the row of `table` for the row's position.
+struct EmbedPositionsParams {
+  DType dtype;
+  const RowInput* rows;
+  int num_rows;
+  Matrix table;
+  Matrix out;  // fp32, with the table's stride.
+};
+void EmbedPositions(const EmbedPositionsParams& params, Stream stream);
+
 // residual += post_norm(addend), then normed = next_norm(residual). All have one stride, and the
-// padding of each is zero.
+// padding of each is zero. A norm that is null changes nothing.
 struct AddNormParams {
   DType dtype;
   int num_rows;
   int size;
   float epsilon;
   Matrix addend;
-  const float* post_norm;  // Optional.
-  Matrix residual;         // fp32
-  bool starts_residual;    // Takes it as zero.
+  const float* post_norm;
+  Matrix residual;       // fp32
+  bool starts_residual;  // Takes it as zero.
   const float* next_norm;
   Matrix normed;
+  const float* next_bias = nullptr;  // Makes next_norm a LayerNorm.
+  bool replaces_residual = false;    // With `normed`, unrounded.
 };
 void AddNorm(const AddNormParams& params, Stream stream);
 

@@ -74,6 +74,7 @@ def _contents() -> dict[Path, Path]:
     sources = [
         scripts / "gpu-check",
         scripts / "record_fixtures.py",
+        scripts / "tiny_models.py",
         *_files(scripts / "gpu_check"),
     ]
     sources += _files(host.LARGE_MODEL) + _files(host.TINY_MODEL) + _files(host.QUANTIZED_MODELS)

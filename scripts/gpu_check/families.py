@@ -5,12 +5,13 @@ import random
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import record_fixtures as fixtures
 import torch
+from tiny_models import MODELS, SPECIAL_TOKENS, TinyModel, opt_sizes, sizes
 
 from gpu_check.host import Command, Host
 from gpu_check.runner import Row, failure, judge
@@ -21,10 +22,17 @@ NUM_TOP = 20
 
 # The tiny models are too narrow for a warp to take a second turn, or for cuBLASLt to pick the
 # kernels that real ones get.
-WIDE = fixtures.TinyModel(
-    fixtures.MODELS["llama3"].config
-    | fixtures.sizes(layers=2, hidden=1280, heads=8, kv=2, d=128, ffn=2816, vocab=8191)
-)
+WIDE_MODELS = {
+    "wide": TinyModel(
+        MODELS["llama3"].config
+        | sizes(layers=2, hidden=1280, heads=8, kv=2, d=128, ffn=2816, vocab=8191)
+    ),
+    "wide_opt": TinyModel(
+        MODELS["opt_post_norm"].config
+        | opt_sizes(layers=2, hidden=1280, heads=20, ffn=2816, vocab=8191)
+        | {"word_embed_proj_dim": 512, "activation_function": "relu"}
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -52,7 +60,7 @@ class Model:
         self.folder = Path(name).resolve()
         self.folder.mkdir()
         torch.manual_seed(zlib.crc32(b"gpu " + name.encode()))
-        fixtures.save_model(self.folder, WIDE if name == "wide" else fixtures.MODELS[name])
+        fixtures.save_model(self.folder, _with_room((MODELS | WIDE_MODELS)[name]))
         fixtures.write_text_files(self.folder)
         self._float32 = fixtures.load(self.folder)
         self._bfloat16 = fixtures.load(self.folder, dtype=torch.bfloat16)
@@ -67,6 +75,12 @@ class Model:
         errors = (error, _logprobs_of(self._bfloat16, answers) - exact)
         ours, theirs = (float(e.square().mean().sqrt()) for e in errors)
         return Outcome(ours <= theirs, f"RMS error {ours:.3f}, transformers' {theirs:.3f}")
+
+
+def _with_room(tiny: TinyModel) -> TinyModel:
+    """A fixture's table of positions is too short for these requests."""
+    key = {"gpt2": "n_positions", "opt": "max_position_embeddings"}.get(tiny.config["model_type"])
+    return replace(tiny, config=tiny.config | {key: 2048}) if key else tiny
 
 
 def _places(answer: Any) -> list[Any]:
@@ -93,7 +107,7 @@ def _logprobs_of(model: Any, answers: list[Any]) -> torch.Tensor:
 def _ask(host: Host, model: Model, flags: Command, share_gpu: bool = False) -> list[Any]:
     """One long request alone; then a batch, which passes through every size as it drains."""
     draw = random.Random(0)
-    vocabulary = range(len(fixtures.SPECIAL_TOKENS), 293)  # Every model has these.
+    vocabulary = range(len(SPECIAL_TOKENS), 293)  # Every model has these.
     alone, batch, chunk = ((50, 4), 3, 32) if host.emulated else ((450, 40), 20, 256)
     flags = [model.folder, *SMALL_JOB, f"--max-num-batched-tokens={chunk}", *flags]
     with serve(host, flags, share_gpu=share_gpu) as client:
@@ -113,7 +127,7 @@ def _ask(host: Host, model: Model, flags: Command, share_gpu: bool = False) -> l
 def on_one_rank(host: Host) -> Iterator[Row]:
     fixtures.set_up(num_threads=1 if host.emulated else 4)
     modes = [Mode(float32, eager) for float32 in (True, False) for eager in (False, True)]
-    names = [*fixtures.MODELS, *([] if host.emulated else ["wide"])]
+    names = [*MODELS, *([] if host.emulated else WIDE_MODELS)]
     with ThreadPoolExecutor(min(MAX_JOBS_AT_ONCE, len(os.sched_getaffinity(0)))) as pool:
         jobs = [
             (name, model, mode, pool.submit(_ask, host, model, [*mode.flags()]))
@@ -131,11 +145,13 @@ def on_one_rank(host: Host) -> Iterator[Row]:
 def on_two_ranks(host: Host) -> Iterator[Row]:
     fixtures.set_up(num_threads=1)
     share_gpu = len(host.gpus) < 2 or host.emulated
-    # Heads that divide evenly, heads that do not, and one KV head for both ranks.
+    # Heads that divide evenly, heads that do not, one KV head for both ranks, and a projected
+    # embedding with biases to be added once.
     for name, mode in (
         ("llama3", Mode(float32=True, eager=True)),
         ("qwen2", Mode(float32=True, eager=False)),
         ("gemma3_text", Mode(float32=False, eager=False)),
+        ("opt_post_norm", Mode(float32=True, eager=False)),
     ):
         try:
             model = Model(name)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from llmcompressor.modifiers.gptq import GPTQModifier
-from record_fixtures import Config
+from tiny_models import Config
 
 from record_quantized.compressed_tensors import PACKAGES, compress, decode, int4
 from record_quantized.fixture import Recipe

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from awq import AutoAWQForCausalLM
 from awq.utils.packing_utils import dequantize_gemm
-from record_fixtures import Config
+from tiny_models import Config
 
 from record_quantized.fixture import Decoded, Recipe, Tensors, modules_with, quantization_config
 from record_quantized.source import Source, decoder, random_tokens

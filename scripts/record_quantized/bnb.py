@@ -7,10 +7,11 @@ import torch
 import transformers
 from bitsandbytes.backends.default.ops import _dequantize_4bit_compute
 from bitsandbytes.functional import QuantState, dequantize_4bit, int8_vectorwise_dequant
-from record_fixtures import AUTO_MODEL, Config
+from record_fixtures import AUTO_MODEL
+from tiny_models import Config
 
 from record_quantized.fixture import Decoded, Recipe, Tensors, modules_with
-from record_quantized.source import Source, decoder
+from record_quantized.source import Source, decoder, gpt2, opt
 
 BNB_CONFIG: Any = transformers.BitsAndBytesConfig
 
@@ -30,6 +31,10 @@ RECIPES = {
         Source(decoder("llama", hidden=72, kv=3, ffn=100)),
         NF4 | {"bnb_4bit_quant_storage": "bfloat16"},
     ),
+    "bnb_nf4_opt_post_norm": Recipe(
+        Source(opt(do_layer_norm_before=False, word_embed_proj_dim=40), torch.float16), NF4
+    ),
+    "bnb_nf4_gpt2": Recipe(Source(gpt2(), torch.float16), NF4),
     "bnb_int8": Recipe(
         Source(decoder("qwen2", hidden=64, ffn=160), torch.float16), {"load_in_8bit": True}
     ),

@@ -10,7 +10,8 @@ from compressed_tensors.quantization import QuantizationConfig
 from datasets import Dataset
 from llmcompressor import oneshot
 from llmcompressor.modifiers.quantization import QuantizationModifier
-from record_fixtures import AUTO_MODEL, MODELS, Config
+from record_fixtures import AUTO_MODEL
+from tiny_models import MODELS, Config
 
 from record_quantized.fixture import Decoded, Recipe, Tensors, modules_with, quantization_config
 from record_quantized.source import Source, decoder, random_tokens

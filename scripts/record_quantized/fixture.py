@@ -11,8 +11,9 @@ from typing import Any, Protocol
 
 import record_fixtures as fixtures
 import torch
-from record_fixtures import BOS, FIXTURES, Config
+from record_fixtures import FIXTURES
 from safetensors.torch import load_file, save_file
+from tiny_models import BOS, Config
 
 from record_quantized.source import VOCAB_SIZE, Source, random_tokens, write_source, write_tokenizer
 
@@ -102,7 +103,10 @@ def write_float_twin(twin: Path, folder: Path, decoded: dict[str, Decoded]) -> N
         for name, tensor in load_file(folder / "model.safetensors").items()
         if name.endswith(".bias") or not name.startswith(packed)
     }
-    tensors |= {f"{module}.weight": each.weight.contiguous() for module, each in decoded.items()}
+    for module, each in decoded.items():
+        # Tools turn GPT-2's Conv1D modules into linear ones.
+        weight = each.weight.T if config["model_type"] == "gpt2" else each.weight
+        tensors[f"{module}.weight"] = weight.contiguous()
     save_file(tensors, twin / "model.safetensors")
 
 

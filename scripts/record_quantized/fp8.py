@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 import transformers
-from record_fixtures import AUTO_MODEL, Config
+from record_fixtures import AUTO_MODEL
+from tiny_models import Config
 from transformers.integrations import finegrained_fp8
 
 from record_quantized.fixture import Decoded, Recipe, Tensors, modules_with

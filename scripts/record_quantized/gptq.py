@@ -5,10 +5,11 @@ from contextlib import chdir
 from pathlib import Path
 
 import torch
-from record_fixtures import Config, load_config
+from record_fixtures import load_config
+from tiny_models import Config
 
 from record_quantized.fixture import Decoded, Recipe, Tensors, modules_with
-from record_quantized.source import Source, decoder, random_tokens
+from record_quantized.source import Source, decoder, opt, random_tokens
 
 os.environ["GPTQMODEL_CPU_WORKERS"] = "2"  # Read on import; a small machine's default is too few.
 from gptqmodel import BACKEND, GPTQModel, QuantizeConfig  # noqa: E402
@@ -33,6 +34,9 @@ RECIPES = {
     ),
     "gptq_ragged_g128": Recipe(
         Source(decoder("mistral", hidden=160, ffn=224), torch.float16), {"group_size": 128}
+    ),
+    "gptq_act_order_g32_opt": Recipe(
+        Source(opt(), torch.float16), {"group_size": 32, "desc_act": True}
     ),
     "gptq_dynamic_lm_head": Recipe(
         Source(

@@ -8,7 +8,7 @@ from typing import Any
 
 import record_fixtures as fixtures
 import torch
-from record_fixtures import BOS, EOS, PAD, SPECIAL_TOKENS, Config
+from tiny_models import BOS, EOS, PAD, SPECIAL_TOKENS, Config, gpt2_sizes, opt_sizes, sizes
 from tokenizers import Tokenizer, decoders, models, processors
 
 VOCAB_SIZE = 64
@@ -34,10 +34,17 @@ def decoder(
     layers: int = 1,
     **others: Any,
 ) -> Config:
-    sizes = fixtures.sizes(
-        layers=layers, hidden=hidden, heads=heads, kv=kv, d=d, ffn=ffn, vocab=VOCAB_SIZE
-    )
-    return {"model_type": family, **sizes, "tie_word_embeddings": True, **others}
+    shape = sizes(layers=layers, hidden=hidden, heads=heads, kv=kv, d=d, ffn=ffn, vocab=VOCAB_SIZE)
+    return {"model_type": family, **shape, "tie_word_embeddings": True, **others}
+
+
+def opt(**others: Any) -> Config:
+    shape = opt_sizes(layers=1, hidden=96, heads=3, ffn=128, vocab=VOCAB_SIZE)
+    return {"model_type": "opt", **shape, **others}
+
+
+def gpt2() -> Config:
+    return {"model_type": "gpt2", **gpt2_sizes(layers=1, hidden=72, heads=3, vocab=VOCAB_SIZE)}
 
 
 def random_tokens(*shape: int) -> torch.Tensor:
@@ -87,7 +94,7 @@ def write_source(folder: Path, source: Source, seed: str) -> None:
     fixtures.write_json(folder / "config.json", source.config)
     model = fixtures.AUTO_MODEL.from_config(fixtures.load_config(folder))
     fixtures.randomize(model)
-    layers = model.get_decoder().layers
+    layers = next(m for m in model.get_decoder().children() if isinstance(m, torch.nn.ModuleList))
     for module in layers.modules():
         if isinstance(module, torch.nn.Linear):
             roughen(module.weight)

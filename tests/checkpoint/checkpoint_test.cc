@@ -120,7 +120,8 @@ TEST_P(FixtureModelTest, ComesWithItsReference) {
 
 INSTANTIATE_TEST_SUITE_P(, FixtureModelTest,
                          testing::Values("llama2", "llama3", "llama_bias", "smollm2", "mistral",
-                                         "qwen2", "qwen3", "gemma3_text", "gemma3"),
+                                         "qwen2", "qwen3", "gemma3_text", "gemma3", "opt",
+                                         "opt_post_norm"),
                          [](const auto& test) { return test.param; });
 
 TEST(CheckpointTest, FindsTensorsByRoleAndLayer) {
@@ -145,6 +146,42 @@ TEST(CheckpointTest, AcceptsNamesWithoutTheBasePrefixAndIgnoresOthers) {
   model.Rename("model.", "");
   model.tensors["layers.0.self_attn.rotary_emb.inv_freq"] = {"I64", {1}, "12345678"};
   ExpectSameAsFixture(model, "llama2");
+}
+
+TEST(CheckpointTest, AcceptsOptAndGpt2WithoutTheBasePrefix) {
+  ModelCopy opt("opt_post_norm");
+  opt.Rename("model.decoder.", "decoder.");
+  ExpectSameAsFixture(opt, "opt_post_norm");
+
+  ModelCopy gpt2("gpt2");
+  gpt2.Rename("transformer.", "");
+  gpt2.tensors["h.0.attn.bias"] = {"BOOL", {1, 1, 1, 1}, "\1"};  // The causal mask.
+  ExpectSameAsFixture(gpt2, "gpt2");
+}
+
+TEST(CheckpointTest, TransposesAndSeparatesGpt2sMatrices) {
+  ModelCopy model("gpt2");
+  const int64_t hidden = model.config.hidden_size;
+  ModelCopy::Tensor& fused = model.tensors.at("transformer.h.1.attn.c_attn.weight");
+  const std::vector<float> stored = ToFloats(fused.bytes, DType::kFloat32);
+  ASSERT_OK_AND_ASSIGN(const auto checkpoint, model.Open());
+  const std::vector<float> keys =
+      ToFloats(ReadWhole(*checkpoint, model.config, {Role::kKey, 1}), DType::kFloat32);
+  for (int i = 0; i < hidden * hidden; ++i) {
+    ASSERT_EQ(keys[i], stored[i % hidden * 3 * hidden + hidden + i / hidden]);
+  }
+  ExpectSlicesMatchTheWhole(*checkpoint, model.config);
+
+  std::ranges::reverse(fused.shape);
+  EXPECT_THAT(model.Open(), IsRefusedWith("c_attn.weight has shape [150, 50], but config.json "
+                                          "calls for [50, 150]"));
+}
+
+TEST(CheckpointTest, RefusesAContextLongerThanItsTableOfPositions) {
+  ModelCopy model("opt");
+  ++model.config.max_positions;
+  EXPECT_THAT(model.Open(), IsRefusedWith("embed_positions.weight has shape [102, 48], but "
+                                          "config.json calls for [103, 48]"));
 }
 
 TEST(CheckpointTest, AcceptsGemmasNewNames) {
@@ -286,7 +323,7 @@ TEST_P(DummyCheckpointTest, AValueDependsOnItsPlaceAlone) {
   }
   // Equal rows would make ties among the logits.
   for (int row = 0; row < config_.vocab_size; ++row) {
-    const Range columns = {0, config_.hidden_size};
+    const Range columns = {0, config_.embedding_size};
     EXPECT_TRUE(
         distinct.insert(ReadSlice(*dummy_, {Role::kEmbedding}, {row, row + 1}, columns)).second);
   }
@@ -313,8 +350,9 @@ TEST_P(DummyCheckpointTest, KeepsActivationsNearOne) {
   }
 }
 
-// fp16, fp32 with biases, and bf16 with norms that add one.
-INSTANTIATE_TEST_SUITE_P(, DummyCheckpointTest, testing::Values("llama2", "llama_bias", "gemma3"),
+// fp16, fp32 with biases, bf16 with norms that add one, and LayerNorms.
+INSTANTIATE_TEST_SUITE_P(, DummyCheckpointTest,
+                         testing::Values("llama2", "llama_bias", "gemma3", "opt_post_norm"),
                          [](const auto& test) { return test.param; });
 
 }  // namespace

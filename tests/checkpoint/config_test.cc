@@ -58,7 +58,7 @@ TEST(ModelConfigTest, ResolvesConfigsAsTransformersDoes) {
     EXPECT_EQ(model.num_heads, expected["num_heads"].get<int>());
     EXPECT_EQ(model.num_kv_heads, expected["num_kv_heads"].get<int>());
     EXPECT_EQ(model.head_dim, expected["head_dim"].get<int>());
-    EXPECT_EQ(model.score_scale, expected["score_scale"].get<float>());
+    EXPECT_EQ(model.ScoreScale(model.num_layers() - 1), expected["score_scale"].get<float>());
     EXPECT_EQ(model.norm_epsilon, expected["norm_epsilon"].get<float>());
     EXPECT_EQ(model.embedding_scale, expected["embedding_scale"].get<float>());
     EXPECT_EQ(model.logit_cap, expected["logit_cap"].get<float>());
@@ -83,7 +83,7 @@ TEST(ModelConfigTest, CountsThePublishedParameters) {
   const Json configs = FixtureConfigs();
   for (const auto& [name, parameters] :
        {std::pair("gemma-3-27b-it", 27'009'346'304), std::pair("llama-3.1-8b", 8'030'261'248),
-        std::pair("codellama-13b-awq", 13'016'028'160)}) {
+        std::pair("codellama-13b-awq", 13'016'028'160), std::pair("opt defaults", 125'239'296L)}) {
     EXPECT_EQ(ReadText(ToJsonLine(configs[name])).value().CountParameters(), parameters) << name;
   }
 
@@ -119,10 +119,16 @@ TEST(ModelConfigTest, CountsThePublishedParameters) {
 TEST(ModelConfigTest, DerivesTheContextFromTheRopeScaling) {
   const Json configs = FixtureConfigs();
   const std::pair<const char*, int> cases[] = {
-      {"llama defaults", 2048},           {"dynamic", 2048},
-      {"linear by its oldest key", 5120}, {"yarn as Qwen recommends", 131072},
-      {"yarn untruncated", 131072},       {"yarn with its own attention factor", 6144},
-      {"llama-3.1-8b", 131072},           {"gemma-3-27b-it", 131072},
+      {"llama defaults", 2048},
+      {"dynamic", 2048},
+      {"linear by its oldest key", 5120},
+      {"yarn as Qwen recommends", 131072},
+      {"yarn untruncated", 131072},
+      {"yarn with its own attention factor", 6144},
+      {"llama-3.1-8b", 131072},
+      {"gemma-3-27b-it", 131072},
+      {"opt defaults", 2048},
+      {"gpt2 with keys that it ignores", 1024},
   };
   for (const auto& [name, context] : cases) {
     EXPECT_EQ(ReadText(ToJsonLine(configs[name])).value().max_positions, context) << name;
@@ -160,6 +166,7 @@ TEST(ModelConfigTest, ReadsTheDType) {
   EXPECT_EQ(Read("llama", R"("torch_dtype": "float16", "dtype": "float32")")->dtype,
             DType::kFloat32);
   EXPECT_EQ(Read("llama", R"("torch_dtype": null)")->dtype, DType::kBFloat16);
+  EXPECT_EQ(Read("gpt2", R"("n_layer": 12)")->dtype, DType::kFloat32);
   EXPECT_EQ(Read("gemma3", R"("text_config": {"dtype": "float32"})")->dtype, DType::kFloat32);
 }
 
@@ -183,7 +190,7 @@ TEST(ModelConfigTest, RefusesBadValuesByName) {
        R"("LlamaForSequenceClassification") is not a supported architecture)"},
       {"a\\nb", R"("x": 0)", "gemma3 (Gemma3ForConditionalGeneration)"},
       {"llama", R"("hidden_act": "relu2")", R"(hidden_act "relu2" is not supported)"},
-      {"gemma3_text", R"("hidden_activation": "gelu")", R"(hidden_activation "gelu" is not)"},
+      {"gemma3_text", R"("hidden_activation": "mish")", R"(hidden_activation "mish" is not)"},
       {"llama", R"("dtype": "int8")", R"(dtype "int8" is not supported; these are: bfloat16)"},
       {"gemma3_text", R"("use_bidirectional_attention": true)", "marks an encoder"},
 
@@ -201,6 +208,13 @@ TEST(ModelConfigTest, RefusesBadValuesByName) {
       {"gemma3", R"("text_config": [])", "text_config must be an object, not an array"},
       {"gemma3", R"("text_config": {"num_attention_heads": -8})",
        "text_config.num_attention_heads"},
+
+      {"gpt2", R"("n_embd": 12)", "n_embd / n_head must be even"},
+      {"gpt2", R"("n_inner": 0)", "n_inner must be an integer"},
+      {"gpt2", R"("n_positions": null)", "n_positions needs a value"},
+      {"gpt2", R"("architectures": ["GPT2ForSequenceClassification"])", "not a supported"},
+      {"opt", R"("ffn_dim": null)", "ffn_dim needs a value"},
+      {"opt", R"("layer_norm_elementwise_affine": false)", "only norms with weights"},
 
       {"mistral", R"("sliding_window": 0)", "sliding_window must be an integer"},
       {"gemma3_text", R"("sliding_window": null)", "sliding_window needs a value"},
@@ -266,7 +280,10 @@ TEST(ModelConfigTest, AMutatedConfigIsRefusedOrConsistent) {
     for (const Rope& rope : model->rope) {
       ASSERT_EQ(rope.frequencies.size() * 2, model->head_dim);
       ASSERT_TRUE(std::isnormal(rope.scale));
-      for (const float frequency : rope.frequencies) ASSERT_TRUE(std::isnormal(frequency));
+      const bool rotates = model->Find(Role::kPositionEmbedding) == nullptr;
+      for (const float frequency : rope.frequencies) {
+        ASSERT_EQ(std::fpclassify(frequency), rotates ? FP_NORMAL : FP_ZERO);
+      }
     }
   }
   EXPECT_GT(num_accepted, 100);

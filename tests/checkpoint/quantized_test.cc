@@ -99,14 +99,21 @@ class PackedFixtureTest : public testing::TestWithParam<std::string> {
 
 TEST_P(PackedFixtureTest, DecodesAsItsToolDoes) {
   const Json decoded = ReadJsonObject(folder_ / "decoded.json").value();
-  ASSERT_EQ(matrices_.size(), decoded.size());
   const Family& family = *FindFamily(config_.family);
+  // By name, so that GPT-2's queries, keys and values are one matrix again.
+  std::map<std::string, std::pair<std::vector<float>, TensorShape>> modules;
   for (const TensorId tensor : matrices_) {
     const auto& prefixes = tensor.role == kHead ? family.head_prefixes : family.prefixes;
-    const std::string name = family.ModuleName(prefixes.front(), tensor.role, tensor.layer);
+    auto& [weights, shape] =
+        modules[family.ModuleName(prefixes.front(), tensor.role, tensor.layer)];
+    const TensorShape part = ShapeOf(config_, tensor);
+    std::ranges::copy(Decode(*checkpoint_, tensor, part), std::back_inserter(weights));
+    shape = {shape.rows + part.rows, part.columns};
+  }
+  ASSERT_EQ(modules.size(), decoded.size());
+  for (const auto& [name, module] : modules) {
     SCOPED_TRACE(name);
-    const TensorShape shape = ShapeOf(config_, tensor);
-    ExpectAsRecorded(Decode(*checkpoint_, tensor, shape), shape, decoded.at(name));
+    ExpectAsRecorded(module.first, module.second, decoded.at(name));
   }
 }
 

@@ -77,13 +77,10 @@ TEST_P(Packed, WithTheFastKernelsIsOffByTheirRoundingAlone) {
 INSTANTIATE_TEST_SUITE_P(Format, Packed, testing::ValuesIn(QuantizedModels()),
                          [](const auto& test) { return test.param; });
 
-class OnLoad : public testing::TestWithParam<QuantizationWord> {};
-
-// This model's widths and heads are no multiples of any group, so every cut falls inside one.
-TEST_P(OnLoad, GivesTheSameModelOnAnyNumberOfRanks) {
-  const fs::path folder = Fixture("models/llama_bias");
+// These models' widths and heads are no multiples of any group, so every cut falls inside one.
+void ExpectTheSameOnAnyNumberOfRanks(const char* model, const QuantizationWord& word) {
+  const fs::path folder = Fixture("models") / model;
   const std::vector<TokenId> tokens = RecordedLogits(folder).tokens();
-  const QuantizationWord& word = GetParam();
   const auto logprobs = [&](int num_ranks) {
     std::vector<float> found;
     Score(
@@ -95,15 +92,29 @@ TEST_P(OnLoad, GivesTheSameModelOnAnyNumberOfRanks) {
     return found;
   };
   const std::vector<float> on_one = logprobs(1);
-  for (const int num_ranks : {2, 5}) {
+  for (const int num_ranks : {2, std::min(5, ReadModelConfig(folder)->num_heads)}) {
     EXPECT_THAT(logprobs(num_ranks),
                 testing::Pointwise(testing::FloatNear(kFloat32Tolerance), on_one));
   }
 }
 
+class OnLoad : public testing::TestWithParam<QuantizationWord> {};
+
+TEST_P(OnLoad, GivesTheSameModelOnAnyNumberOfRanks) {
+  ExpectTheSameOnAnyNumberOfRanks("llama_bias", GetParam());
+}
+
 INSTANTIATE_TEST_SUITE_P(Format, OnLoad,
                          testing::ValuesIn(OnLoadWords().begin(), OnLoadWords().end()),
                          [](const auto& test) { return test.param.word; });
+
+TEST(OnLoadOfOtherShapes, GivesTheSameModelOnAnyNumberOfRanks) {
+  const auto word = [](Codes codes) {
+    return *std::ranges::find(OnLoadWords(), codes, &QuantizationWord::codes);
+  };
+  ExpectTheSameOnAnyNumberOfRanks("gpt2", word(Codes::kInt4));
+  ExpectTheSameOnAnyNumberOfRanks("opt_post_norm", word(Codes::kInt8));
+}
 
 TEST(OnLoadAsBitsAndBytes, MatchesTransformersOnItsCheckpoint) {
   for (const QuantizationWord& word : OnLoadWords().last(2)) {

@@ -98,8 +98,10 @@ TEST_P(QuantizedKv, IsAsCloseAsItsRoundingAllows) {
   }
 }
 
-// Sliding windows with normed keys and with biased ones, and a head size that is no power of two.
-INSTANTIATE_TEST_SUITE_P(Family, QuantizedKv, testing::Values("gemma3_text", "qwen2", "llama_bias"),
+// Sliding windows with normed keys and with biased ones, a head size that is no power of two, and
+// keys that do not turn.
+INSTANTIATE_TEST_SUITE_P(Family, QuantizedKv,
+                         testing::Values("gemma3_text", "qwen2", "llama_bias", "opt"),
                          [](const auto& test) { return test.param; });
 
 // The tolerance is tight: each of these small faults is far outside it.

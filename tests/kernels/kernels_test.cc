@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numbers>
 #include <numeric>
 #include <random>
 
@@ -12,6 +11,7 @@
 #include <gmock/gmock.h>
 
 #include "kernels/cpu/quantized_matrix.h"
+#include "tests/support/activations.h"
 #include "worker/backend/backend.h"
 #include "worker/backend/cpu/kernel_choice.h"
 #include "worker/backend/cpu/matmul.h"
@@ -115,11 +115,6 @@ std::string Describe(const Quantization& format) {
                       format.group_size);
 }
 
-double Activate(Activation activation, double x) {
-  if (activation == Activation::kSilu) return x / (1 + std::exp(-x));
-  return 0.5 * x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
-}
-
 class Kernels : public testing::TestWithParam<const CpuKernels*> {
  protected:
   std::vector<float> Random(int size, float limit = 1) {
@@ -184,7 +179,7 @@ TEST_P(Kernels, GatedMatMul) {
   const TestMatrix up(DType::kFloat32, kRows, kColumns, random_);
   const std::vector<float> input = Random(kTokens * kColumns);
   const std::vector<float> gate_bias = Random(kRows, 100);  // Far into both tails.
-  for (const Activation activation : {Activation::kSilu, Activation::kGeluTanh}) {
+  for (const Activation activation : kAllActivations) {
     const std::vector<float> out = Multiply(input,
                                             {.num_tokens = kTokens,
                                              .weight = up.packed,
@@ -196,7 +191,7 @@ TEST_P(Kernels, GatedMatMul) {
       const float* x = &input[i / kRows * kColumns];
       const double gate_value = gate.Dot(i % kRows, x).first + gate_bias[i % kRows];
       const auto [up_value, bound] = up.Dot(i % kRows, x);
-      ASSERT_NEAR(out[i], Activate(activation, gate_value) * up_value,
+      ASSERT_NEAR(out[i], Activated(activation, gate_value) * up_value,
                   bound * (8 + 2 * std::abs(gate_value)));
     }
   }
@@ -325,9 +320,13 @@ TEST_P(Kernels, AGateMayHaveAnotherFormat) {
       const auto values = Multiply(input, {.num_tokens = kTokens, .weight = up.packed}, 1);
       std::vector<float> out = gates;
       MultiplyInto(out, {row},
-                   {.num_tokens = kTokens, .weight = up.packed, .out_holds_gates = true}, 2);
+                   {.num_tokens = kTokens,
+                    .weight = up.packed,
+                    .out_holds_gates = true,
+                    .activation = Activation::kSilu},
+                   2);
       for (int i = 0; i < kTokens * kRows; ++i) {
-        const double expected = Activate(Activation::kSilu, gates[i]) * values[i];
+        const double expected = Activated(Activation::kSilu, gates[i]) * values[i];
         ASSERT_NEAR(out[i], expected, 8 * kEpsilon * std::abs(expected));
       }
       if (&gate != &up) continue;
@@ -335,7 +334,8 @@ TEST_P(Kernels, AGateMayHaveAnotherFormat) {
                               {.num_tokens = kTokens,
                                .weight = up.packed,
                                .gate = gate.packed,
-                               .gate_bias = bias.data()},
+                               .gate_bias = bias.data(),
+                               .activation = Activation::kSilu},
                               2));
     }
   }
@@ -377,6 +377,52 @@ TEST_P(Kernels, RoundingAnInputHidesNoOverflow) {
       for (int i = 0; i < 2 * 32; ++i)
         ASSERT_EQ(std::isfinite(out[i]), i >= 32) << Describe(format);
     }
+  }
+}
+
+TEST_P(Kernels, WithoutAGateTheProductItselfIsActivated) {
+  constexpr int kTokens = 15;
+  constexpr int kRows = 160;
+  const std::vector<float> input = Random(kTokens * 64);
+  std::vector<float> bias = Random(kRows, 6);
+  std::ranges::copy(std::array{100.0F, -100.0F, NAN}, bias.begin());
+  const TestMatrix matrices[] = {{DType::kFloat16, kRows, 64, random_},
+                                 {{Codes::kInt4, true, DType::kFloat16, 32}, kRows, 64, random_},
+                                 {{Codes::kNf4, false, DType::kFloat32, 64}, kRows, 64, random_}};
+  for (const TestMatrix& weight : matrices) {
+    MatMulTask product = {.num_tokens = kTokens, .weight = weight.packed, .bias = bias.data()};
+    const std::vector<float> values = Multiply(input, product, 1);
+    for (const Activation activation : kAllActivations) {
+      product.activation = activation;
+      const std::vector<float> out = Multiply(input, product, 2);
+      for (int i = 0; i < kTokens * kRows; ++i) {
+        ASSERT_EQ(std::isnan(out[i]), i % kRows == 2);
+        if (i % kRows == 2) continue;
+        ASSERT_NEAR(out[i], Activated(activation, values[i]), 4 * kEpsilon * std::abs(values[i]));
+      }
+    }
+  }
+}
+
+// The variance is a millionth of the mean's square, so a sum of raw squares would lose it.
+TEST_P(Kernels, LayerNormFarFromZero) {
+  for (const int size : {7, 16, 42, 768}) {
+    constexpr float kOffset = 1000;
+    std::vector<float> x = Random(size, 2);
+    for (float& value : x) value += kOffset;
+    const std::vector<float> weight = Random(size);
+    const std::vector<float> bias = Random(size);
+    const double mean = std::accumulate(x.begin(), x.end(), 0.0) / size;
+    double variance = 0;
+    for (const float value : x) variance += (value - mean) * (value - mean) / size;
+
+    std::vector<float> out(size + 1, 7);
+    kernels_.layer_norm(x.data(), weight.data(), bias.data(), size, 1, out.data());
+    for (int i = 0; i < size; ++i) {
+      ASSERT_NEAR(out[i], (x[i] - mean) / std::sqrt(variance + 1) * weight[i] + bias[i],
+                  4 * kEpsilon * kOffset);
+    }
+    EXPECT_EQ(out[size], 7);
   }
 }
 

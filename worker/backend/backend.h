@@ -39,14 +39,24 @@ struct Linear {
   int first_output = 0;  // The column of MatMul's `out` at which its outputs start.
 };
 
+// An RMS norm; or, with a bias, a LayerNorm, which takes off the mean first.
 struct Norm {
   const float* weight = nullptr;
+  const float* bias = nullptr;
+};
+
+struct Embedding {
+  PackedMatrix tokens;  // It may be quantized, with its columns in their own order.
+  float scale = 1;
+  Linear projection;       // Every rank has all of it.
+  PackedMatrix positions;  // Likewise. Row p is for position p.
 };
 
 // What closes a block: residual += post(the sum over ranks), then normed = next(residual).
 struct BlockEnd {
-  Norm post;
+  Norm post;  // Never a LayerNorm, nor are those of an AttentionLayer.
   Norm next;
+  bool replaces_residual = false;  // With normed.
 };
 
 struct AttentionLayer {
@@ -61,15 +71,15 @@ class Operations {
  public:
   virtual ~Operations() = default;
 
-  // kResidual = scale * the rows' embeddings, from whichever rank has them; kNormed = next(that).
-  // The table may be quantized, with its columns in their own order.
-  virtual void Embed(const PackedMatrix& table, float scale, Norm next) = 0;
+  // kResidual = projection(scale * the rows' embeddings, from whichever rank has them) + those of
+  // their positions; kNormed = next(that).
+  virtual void Embed(const Embedding& embedding, Norm next) = 0;
 
   virtual void MatMul(Buffer in, const Linear& linear, Buffer out) = 0;
 
-  // out = activation(gate(in)) * up(in). The two may differ in format and in order; where their
-  // orders are the same, so are the pointers.
-  virtual void GatedMatMul(Buffer in, const Linear& gate, const Linear& up, Buffer out) = 0;
+  // out = activation(gate(in)) * up(in), or without a gate activation(up(in)). The two may differ
+  // in format and in order; where their orders are the same, so are the pointers.
+  virtual void MatMulActivate(Buffer in, const Linear& gate, const Linear& up, Buffer out) = 0;
 
   // Normalizes and rotates queries and keys, caches keys and values, and attends.
   virtual void Attend(Buffer qkv, const AttentionLayer& layer, Buffer out) = 0;
@@ -90,6 +100,7 @@ struct MatrixSource {
   DType dtype;
   int num_rows;
   int num_columns;
+  int rows_per_read;  // Fewer at a time would be slow.
   // Copies some of the rows to `out`, dense. Several threads may call it at once.
   absl::FunctionRef<absl::Status(Range rows, std::byte* out)> read;
 };

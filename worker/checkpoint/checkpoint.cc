@@ -27,16 +27,45 @@ std::optional<DType> FloatType(absl::string_view stored) {
   return std::nullopt;
 }
 
-// A stored tensor that has the type and the shape of a weight.
+Range Shifted(Range range, int offset) { return {range.begin + offset, range.end + offset}; }
+
+// `out` gets `rows` and `columns` of the transpose of `source`.
+template <typename Element>
+absl::Status ReadTransposed(const WeightFiles::Entry& source, Range rows, Range columns,
+                            Element* out) {
+  constexpr int kBandColumns = 32;  // Whole cache lines of `out`.
+  std::vector<Element> band(int64_t{kBandColumns} * rows.size());
+  for (int first = 0; first < columns.size(); first += kBandColumns) {
+    const Range part = {first, std::min(first + kBandColumns, columns.size())};
+    RETURN_IF_ERROR(source.ReadSlice(Shifted(part, columns.begin), rows, band.data()));
+    for (int64_t row = 0; row < rows.size(); ++row) {
+      for (int i = 0; i < part.size(); ++i) {
+        out[row * columns.size() + first + i] = band[int64_t{i} * rows.size() + row];
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
+// A weight or a bias, within a stored tensor that has the right type and shape.
 struct Weight {
   WeightFiles::Entry source;
   DType dtype;
   TensorShape shape;
+  int first_output;  // Of the stored tensor's.
+  bool transposed;
 
   absl::Status Read(Range rows, Range columns, std::byte* out) const {
     CHECK(shape.Contains(rows, columns)) << "a slice lies outside its tensor";
-    if (source.tensor->shape.size() == 2) return source.ReadSlice(rows, columns, out);
-    return rows.size() == 0 ? absl::OkStatus() : source.ReadSlice(columns, {0, 1}, out);
+    if (rows.size() == 0) return absl::OkStatus();
+    if (source.tensor->shape.size() == 1) {
+      return source.ReadSlice(Shifted(columns, first_output), {0, 1}, out);
+    }
+    rows = Shifted(rows, first_output);
+    if (!transposed) return source.ReadSlice(rows, columns, out);
+    return dtype == DType::kFloat32
+               ? ReadTransposed(source, rows, columns, reinterpret_cast<uint32_t*>(out))
+               : ReadTransposed(source, rows, columns, reinterpret_cast<uint16_t*>(out));
   }
 
   absl::StatusOr<std::vector<float>> ReadRow(int row) const {
@@ -66,8 +95,7 @@ class WeightFinder {
 
   // The tensors of a matrix. A tied model may have some for the head too.
   StoredModule FindModule(Role role, int layer) const {
-    const TensorSpec& spec = Spec(role);
-    const TensorShape shape = {config_.Extent(spec.rows), config_.Extent(spec.columns)};
+    const TensorShape shape = {CountOutputs(role), config_.Extent(Spec(role).columns)};
     const auto under = [&](absl::string_view prefix) {
       return StoredModule(files_, folder_, family_.ModuleName(prefix, role, layer), shape);
     };
@@ -80,9 +108,21 @@ class WeightFinder {
     return under(family_.head_prefixes.front());
   }
 
+  // Where the outputs of `role` start among those of the tensors that are stored with it.
+  int FirstOutput(Role role) const { return CountOutputs(role, role); }
+
  private:
-  const TensorSpec& Spec(Role role) const {
-    return *std::ranges::find(family_.tensors, role, &TensorSpec::role);
+  const TensorSpec& Spec(Role role) const { return *family_.Find(role); }
+
+  // Of the tensors that are stored with `role`, up to `end` in the family's table.
+  int CountOutputs(Role role, std::optional<Role> end = std::nullopt) const {
+    const std::string name = family_.ModuleName("", role, 0);
+    int count = 0;
+    for (const TensorSpec& spec : family_.tensors) {
+      if (spec.role == end) break;
+      if (family_.ModuleName("", spec.role, 0) == name) count += config_.Extent(spec.outputs());
+    }
+    return count;
   }
 
   bool Has(const std::string& name) const { return files_.Find(name) != nullptr; }
@@ -119,13 +159,16 @@ class WeightFinder {
                                                    "; weights must be BF16, F16 or F32"));
     }
     const TensorShape shape = ShapeOf(config_, tensor);
-    std::vector<int64_t> expected = {shape.rows, shape.columns};
-    if (tensor.bias || Spec(tensor.role).rows == Axis::kOne) expected.erase(expected.begin());
+    const bool transposed = Spec(tensor.role).transposed;
+    std::vector<int64_t> expected = {CountOutputs(tensor.role)};
+    if (IsMatrix(config_, tensor)) {
+      expected.insert(transposed ? expected.begin() : expected.end(), shape.columns);
+    }
     if (entry->tensor->shape != expected) {
       return InvalidArgument(subject, " has shape ", FormatShape(entry->tensor->shape),
                              ", but config.json calls for ", FormatShape(expected));
     }
-    return Weight{*entry, *dtype, shape};
+    return Weight{*entry, *dtype, shape, FirstOutput(tensor.role), transposed};
   }
 
   // The one matrix of a tied model is stored as the embedding, as the head, or as both.
@@ -172,7 +215,7 @@ absl::StatusOr<QuantizedMatrix> OpenQuantized(const QuantizationConfig* quantiza
                            ") belongs to a quantized matrix, but config.json has no "
                            "quantization_config; download or copy the model's configs again"));
   }
-  if (tensor.role == Role::kEmbedding) {
+  if (config.Find(tensor.role)->is_table()) {
     return module.Error("is quantized, but only linear layers may be; use another checkpoint");
   }
   Module named(*FindFamily(config.family), tensor.role, tensor.layer);
@@ -204,7 +247,7 @@ class FileCheckpoint final : public Checkpoint {
       if (sign) {
         ASSIGN_OR_RETURN(QuantizedMatrix matrix,
                          OpenQuantized(quantization, config, tensor, module, *sign));
-        RETURN_IF_ERROR(AddQuantized(tensor, std::move(matrix)));
+        RETURN_IF_ERROR(AddQuantized(tensor, std::move(matrix), finder.FirstOutput(tensor.role)));
       } else {
         ASSIGN_OR_RETURN(weights_[KeyOf(tensor)], finder.Find(tensor));
       }
@@ -231,7 +274,8 @@ class FileCheckpoint final : public Checkpoint {
 
   absl::Status ReadQuantized(TensorId tensor, Range rows, Range columns,
                              QuantizedRows& out) const override {
-    return At(quantized_, tensor).matrix.Read(rows, columns, out);
+    const Quantized& found = At(quantized_, tensor);
+    return found.matrix.Read(Shifted(rows, found.first_output), columns, out);
   }
 
   absl::StatusOr<std::vector<int32_t>> ReadColumnOrder(TensorId tensor) const override {
@@ -243,6 +287,7 @@ class FileCheckpoint final : public Checkpoint {
 
   struct Quantized {
     QuantizedMatrix matrix;
+    int first_output;
     std::optional<Role> column_order;
   };
 
@@ -256,7 +301,7 @@ class FileCheckpoint final : public Checkpoint {
     return found->second;
   }
 
-  absl::Status AddQuantized(TensorId tensor, QuantizedMatrix matrix) {
+  absl::Status AddQuantized(TensorId tensor, QuantizedMatrix matrix, int first_output) {
     std::optional<Role> column_order;
     if (!matrix.g_idx.empty()) {
       ASSIGN_OR_RETURN(const std::vector<int32_t> order, matrix.ReadColumnOrder());
@@ -267,7 +312,7 @@ class FileCheckpoint final : public Checkpoint {
         return others.ok() && *others == order;
       });
     }
-    quantized_.emplace(KeyOf(tensor), Quantized{std::move(matrix), column_order});
+    quantized_.emplace(KeyOf(tensor), Quantized{std::move(matrix), first_output, column_order});
     return absl::OkStatus();
   }
 
@@ -301,7 +346,7 @@ TensorShape ShapeOf(const ModelConfig& config, TensorId tensor) {
   const TensorSpec* spec = config.Find(tensor.role);
   CHECK(spec != nullptr && (spec->has_bias || !tensor.bias))
       << "no such tensor of role " << static_cast<int>(tensor.role);
-  if (tensor.bias) return {1, config.Extent(spec->rows)};
+  if (tensor.bias) return {1, config.Extent(spec->outputs())};
   return {config.Extent(spec->rows), config.Extent(spec->columns)};
 }
 

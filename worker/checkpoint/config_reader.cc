@@ -148,6 +148,7 @@ ConfigReader ConfigReader::AsSection(absl::string_view key, const Json* value) c
 }
 
 const Json* ConfigReader::Value(absl::string_view key) const {
+  if (key.empty()) return nullptr;
   for (const Json* object : {object_, defaults_.get()}) {
     if (object == nullptr) continue;
     const auto found = object->find(std::string(key));

@@ -17,6 +17,7 @@ namespace lockstep {
 // Typed access to one object of a JSON configuration file. For one thread.
 //
 // An absent key takes its default, if it has one. A null is not absent: it reads as no value.
+// The empty key never has one.
 // A bad value is recorded and a harmless one returned, so that a mapping reads straight through
 // and asks for status() at the end. Copies and sections share that status.
 class ConfigReader {

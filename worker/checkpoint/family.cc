@@ -54,6 +54,12 @@ Tensors HeadNorms() {
 
 BiasRule AttentionBias() { return {{kQuery, kKey, kValue, kAttentionOutput}, "attention_bias"}; }
 
+BiasRule LayerNorms() { return {{kAttentionNorm, kFfnNorm, kFinalNorm}}; }
+
+BiasRule UngatedBiases(absl::string_view key = "") {
+  return {{kQuery, kKey, kValue, kAttentionOutput, kUp, kDown}, key};
+}
+
 Family Llama() {
   return {
       .model_type = "llama",
@@ -122,10 +128,10 @@ Family Gemma3Text() {
         "hidden_activation": "gelu_pytorch_tanh", "rms_norm_eps": 1e-6, "rope_theta": 1e6,
         "rope_local_base_freq": 1e4, "_sliding_window_pattern": 6, "tie_word_embeddings": true,
         "eos_token_id": 1})",
-      .activation_key = "hidden_activation",
-      .score_divisor_key = "query_pre_attn_scalar",
-      .logit_cap_key = "final_logit_softcapping",
-      .sliding_rope_base_key = "rope_local_base_freq",
+      .keys = {.sliding_rope_base = "rope_local_base_freq",
+               .activation = "hidden_activation",
+               .score_divisor = "query_pre_attn_scalar",
+               .logit_cap = "final_logit_softcapping"},
       .windows = WindowRule::kPattern,
       .norm_weight_offset = 1,
       .scales_embedding = true,
@@ -146,21 +152,106 @@ Family Gemma3() {
   return family;
 }
 
+Family Opt() {
+  return {
+      .model_type = "opt",
+      .architectures = {"OPTForCausalLM", "OPTModel"},
+      .defaults = R"({
+        "vocab_size": 50272, "hidden_size": 768, "ffn_dim": 3072, "num_hidden_layers": 12,
+        "num_attention_heads": 12, "max_position_embeddings": 2048, "activation_function": "relu",
+        "enable_bias": true, "tie_word_embeddings": true, "eos_token_id": 2})",
+      .keys = {.embedding_size = "word_embed_proj_dim",
+               .ffn_size = "ffn_dim",
+               .num_kv_heads = "",
+               .head_dim = "",
+               .activation = "activation_function",
+               .norm_epsilon = "",
+               .norms_precede_blocks = "do_layer_norm_before",
+               .norms_have_weights = "layer_norm_elementwise_affine",
+               .drops_final_norm = "_remove_final_layer_norm"},
+      .position_offset = 2,
+      .tensors = {{kEmbedding, "embed_tokens", kVocab, kEmbedded},
+                  {kProjectIn, "project_in", kHidden, kEmbedded},
+                  {kPositionEmbedding, "embed_positions", kPositions, kHidden},
+                  {kFinalNorm, "final_layer_norm", kOne, kHidden},
+                  {kProjectOut, "project_out", kEmbedded, kHidden},
+                  {kHead, "lm_head", kVocab, kEmbedded},
+                  {kAttentionNorm, "self_attn_layer_norm", kOne, kHidden},
+                  {kQuery, "self_attn.q_proj", kQueries, kHidden},
+                  {kKey, "self_attn.k_proj", kKeys, kHidden},
+                  {kValue, "self_attn.v_proj", kKeys, kHidden},
+                  {kAttentionOutput, "self_attn.out_proj", kHidden, kQueries},
+                  {kFfnNorm, "final_layer_norm", kOne, kHidden},
+                  {kUp, "fc1", kFfn, kHidden},
+                  {kDown, "fc2", kHidden, kFfn}},
+      .biases = {LayerNorms(), UngatedBiases("enable_bias")},
+      .prefixes = {"model.decoder.", "decoder."},
+  };
+}
+
+TensorSpec Conv1d(Role role, const char* name, Axis rows, Axis columns) {
+  return {.role = role, .name = name, .rows = rows, .columns = columns, .transposed = true};
+}
+
+// Its first configs are older than the key for the type, and their weights are in fp32.
+Family Gpt2() {
+  return {
+      .model_type = "gpt2",
+      .architectures = {"GPT2LMHeadModel", "GPT2Model"},
+      .defaults = R"({
+        "vocab_size": 50257, "n_embd": 768, "n_layer": 12, "n_head": 12, "n_positions": 1024,
+        "activation_function": "gelu_new", "layer_norm_epsilon": 1e-5, "torch_dtype": "float32",
+        "tie_word_embeddings": true, "eos_token_id": 50256})",
+      .keys = {.num_layers = "n_layer",
+               .hidden_size = "n_embd",
+               .ffn_size = "n_inner",
+               .num_heads = "n_head",
+               .num_kv_heads = "",
+               .head_dim = "",
+               .max_positions = "n_positions",
+               .activation = "activation_function",
+               .norm_epsilon = "layer_norm_epsilon",
+               .scales_scores = "scale_attn_weights",
+               .scores_shrink_by_layer = "scale_attn_by_inverse_layer_idx"},
+      .ffn_factor = 4,
+      .tensors = {{kEmbedding, "wte", kVocab, kHidden},
+                  {kPositionEmbedding, "wpe", kPositions, kHidden},
+                  {kFinalNorm, "ln_f", kOne, kHidden},
+                  {kHead, "lm_head", kVocab, kHidden},
+                  {kAttentionNorm, "ln_1", kOne, kHidden},
+                  Conv1d(kQuery, "attn.c_attn", kQueries, kHidden),
+                  Conv1d(kKey, "attn.c_attn", kKeys, kHidden),
+                  Conv1d(kValue, "attn.c_attn", kKeys, kHidden),
+                  Conv1d(kAttentionOutput, "attn.c_proj", kHidden, kQueries),
+                  {kFfnNorm, "ln_2", kOne, kHidden},
+                  Conv1d(kUp, "mlp.c_fc", kFfn, kHidden),
+                  Conv1d(kDown, "mlp.c_proj", kHidden, kFfn)},
+      .biases = {LayerNorms(), UngatedBiases()},
+      .prefixes = {"transformer.", ""},
+      .layer_prefix = "h.",
+  };
+}
+
 }  // namespace
 
 ConfigReader Family::TextConfig(const ConfigReader& config) const {
   return (text_section.empty() ? config : config.Section(text_section)).WithDefaults(defaults);
 }
 
+const TensorSpec* Family::Find(Role role) const {
+  const auto found = std::ranges::find(tensors, role, &TensorSpec::role);
+  return found == tensors.end() ? nullptr : &*found;
+}
+
 std::string Family::ModuleName(absl::string_view prefix, Role role, int layer) const {
-  const TensorSpec& spec = *std::ranges::find(tensors, role, &TensorSpec::role);
+  const TensorSpec& spec = *Find(role);
   return spec.in_each_layer() ? absl::StrCat(prefix, layer_prefix, layer, ".", spec.name)
                               : absl::StrCat(prefix, spec.name);
 }
 
 std::span<const Family> Families() {
-  static const auto* const families =
-      new std::vector<Family>{Llama(), Mistral(), Qwen2(), Qwen3(), Gemma3Text(), Gemma3()};
+  static const auto* const families = new std::vector<Family>{
+      Llama(), Mistral(), Qwen2(), Qwen3(), Gemma3Text(), Gemma3(), Opt(), Gpt2()};
   return *families;
 }
 

@@ -93,22 +93,27 @@ std::optional<DType> ReadDType(const ConfigReader& config) {
       {{"bfloat16", DType::kBFloat16}, {"float16", DType::kFloat16}, {"float32", DType::kFloat32}});
 }
 
-void ReadSizes(const ConfigReader& config, ModelConfig& model) {
+void ReadSizes(const ConfigReader& config, const Family& family, ModelConfig& model) {
+  const ConfigKeys& keys = family.keys;
   model.vocab_size = config.RequiredInt("vocab_size", 1, kMaxVocabSize);
-  model.hidden_size = config.RequiredInt("hidden_size", 1, kMaxHiddenSize);
-  model.ffn_size = config.RequiredInt("intermediate_size", 1, kMaxFfnSize);
-  model.num_heads = config.RequiredInt("num_attention_heads", 1, kMaxHeads);
-  model.num_kv_heads = config.Int("num_key_value_heads", 1, kMaxHeads).value_or(model.num_heads);
+  model.hidden_size = config.RequiredInt(keys.hidden_size, 1, kMaxHiddenSize);
+  model.embedding_size =
+      config.Int(keys.embedding_size, 1, kMaxHiddenSize).value_or(model.hidden_size);
+  model.ffn_size = family.ffn_factor > 0 && !config.Has(keys.ffn_size)
+                       ? family.ffn_factor * model.hidden_size
+                       : config.RequiredInt(keys.ffn_size, 1, kMaxFfnSize);
+  model.num_heads = config.RequiredInt(keys.num_heads, 1, kMaxHeads);
+  model.num_kv_heads = config.Int(keys.num_kv_heads, 1, kMaxHeads).value_or(model.num_heads);
   if (model.num_heads % model.num_kv_heads != 0) {
-    config.Reject(
-        "num_key_value_heads",
-        absl::StrCat(model.num_kv_heads, " does not divide num_attention_heads ", model.num_heads));
+    config.Reject(keys.num_kv_heads, absl::StrCat(model.num_kv_heads, " does not divide ",
+                                                  keys.num_heads, " ", model.num_heads));
   }
   model.head_dim =
-      config.Int("head_dim", 2, kMaxHeadDim).value_or(model.hidden_size / model.num_heads);
+      config.Int(keys.head_dim, 2, kMaxHeadDim).value_or(model.hidden_size / model.num_heads);
   if (model.head_dim == 0 || model.head_dim % 2 != 0 || model.head_dim > kMaxHeadDim) {
     config.Reject(
-        config.Has("head_dim") ? "head_dim" : "hidden_size / num_attention_heads",
+        config.Has(keys.head_dim) ? std::string(keys.head_dim)
+                                  : absl::StrCat(keys.hidden_size, " / ", keys.num_heads),
         absl::StrCat("must be even and from 2 to ", kMaxHeadDim, ", not ", model.head_dim));
   }
 }
@@ -131,8 +136,9 @@ bool SlidesByRule(const ConfigReader& config, WindowRule rule, int layer) {
          layer >= config.RequiredInt("max_window_layers", 0, kMaxLayers);
 }
 
-void ReadLayers(const ConfigReader& config, WindowRule rule, ModelConfig& model) {
-  const int num_layers = config.RequiredInt("num_hidden_layers", 1, kMaxLayers);
+void ReadLayers(const ConfigReader& config, const Family& family, ModelConfig& model) {
+  const WindowRule rule = family.windows;
+  const int num_layers = config.RequiredInt(family.keys.num_layers, 1, kMaxLayers);
   if (rule != WindowRule::kNever && config.Has("layer_types")) {
     for (const std::string& type : config.Strings("layer_types")) {
       model.layers.push_back(Choose<LayerKind>(
@@ -157,26 +163,53 @@ void ReadLayers(const ConfigReader& config, WindowRule rule, ModelConfig& model)
 }
 
 void ReadArithmetic(const ConfigReader& config, const Family& family, ModelConfig& model) {
-  model.activation = Choose<Activation>(config, family.activation_key,
-                                        config.String(family.activation_key).value_or("null"),
-                                        {{"silu", Activation::kSilu},
-                                         {"swish", Activation::kSilu},
-                                         {"gelu_pytorch_tanh", Activation::kGeluTanh},
-                                         {"gelu_new", Activation::kGeluTanh}});
-  model.score_scale = 1 / std::sqrt(family.score_divisor_key.empty()
-                                        ? model.head_dim
-                                        : config.RequiredNumber(family.score_divisor_key, 1, 1e6));
-  model.norm_epsilon = config.RequiredNumber("rms_norm_eps", 0, 1);
-  model.norm_weight_offset = family.norm_weight_offset;
+  const ConfigKeys& keys = family.keys;
+  model.activation =
+      Choose<Activation>(config, keys.activation, config.String(keys.activation).value_or("null"),
+                         {{"silu", Activation::kSilu},
+                          {"swish", Activation::kSilu},
+                          {"relu", Activation::kRelu},
+                          {"gelu", Activation::kGelu},
+                          {"gelu_pytorch_tanh", Activation::kGeluTanh},
+                          {"gelu_new", Activation::kGeluTanh},
+                          {"gelu_fast", Activation::kGeluTanh}});
+  const double score_divisor = keys.score_divisor.empty()
+                                   ? model.head_dim
+                                   : config.RequiredNumber(keys.score_divisor, 1, 1e6);
+  model.score_scale =
+      config.Bool(keys.scales_scores).value_or(true) ? 1 / std::sqrt(score_divisor) : 1;
+  model.scores_shrink_by_layer = config.Bool(keys.scores_shrink_by_layer).value_or(false);
   if (family.scales_embedding) model.embedding_scale = std::sqrt(model.hidden_size);
-  if (!family.logit_cap_key.empty()) {
-    model.logit_cap = config.Number(family.logit_cap_key, 0, 1e6).value_or(0);
+  model.logit_cap = config.Number(keys.logit_cap, 0, 1e6).value_or(0);
+}
+
+void ReadNorms(const ConfigReader& config, const Family& family, ModelConfig& model) {
+  constexpr double kPyTorchEpsilon = 1e-5;
+  const ConfigKeys& keys = family.keys;
+  model.norm_epsilon =
+      keys.norm_epsilon.empty() ? kPyTorchEpsilon : config.RequiredNumber(keys.norm_epsilon, 0, 1);
+  model.norm_weight_offset = family.norm_weight_offset;
+  model.norms_follow_blocks = !config.Bool(keys.norms_precede_blocks).value_or(true);
+  if (!config.Bool(keys.norms_have_weights).value_or(true)) {
+    config.Reject(keys.norms_have_weights, "is false, but only norms with weights are supported",
+                  kUnsupported);
   }
 }
 
-std::vector<TensorSpec> ReadTensors(const ConfigReader& config, const Family& family, bool tied) {
+std::vector<TensorSpec> ReadTensors(const ConfigReader& config, const Family& family,
+                                    const ModelConfig& model, bool tied) {
   std::vector<TensorSpec> tensors = family.tensors;
-  if (tied) std::erase_if(tensors, [](const TensorSpec& spec) { return spec.role == Role::kHead; });
+  const auto drop = [&](Role role) {
+    std::erase_if(tensors, [&](const TensorSpec& spec) { return spec.role == role; });
+  };
+  if (tied) drop(Role::kHead);
+  if (model.embedding_size == model.hidden_size) {
+    drop(Role::kProjectIn);
+    drop(Role::kProjectOut);
+  }
+  if (model.norms_follow_blocks || config.Bool(family.keys.drops_final_norm).value_or(false)) {
+    drop(Role::kFinalNorm);
+  }
   for (const BiasRule& rule : family.biases) {
     if (!rule.key.empty() && !config.Bool(rule.key).value_or(false)) continue;
     for (TensorSpec& spec : tensors) spec.has_bias |= std::ranges::count(rule.roles, spec.role) > 0;
@@ -185,6 +218,10 @@ std::vector<TensorSpec> ReadTensors(const ConfigReader& config, const Family& fa
 }
 
 }  // namespace
+
+float ModelConfig::ScoreScale(int layer) const {
+  return scores_shrink_by_layer ? score_scale / static_cast<float>(layer + 1) : score_scale;
+}
 
 int ModelConfig::Extent(Axis axis) const {
   switch (axis) {
@@ -202,6 +239,10 @@ int ModelConfig::Extent(Axis axis) const {
       return ffn_size;
     case Axis::kVocab:
       return vocab_size;
+    case Axis::kEmbedded:
+      return embedding_size;
+    case Axis::kPositions:
+      return position_offset + max_positions;
   }
   return 1;
 }
@@ -223,8 +264,9 @@ void ModelConfig::set_format(Role role, int layer, const TensorFormat& format) {
 int64_t ModelConfig::CountParameters() const {
   int64_t count = 0;
   for (const TensorSpec& spec : tensors) {
-    const int64_t per_row = Extent(spec.columns) + (spec.has_bias ? 1 : 0);
-    count += per_row * Extent(spec.rows) * (spec.in_each_layer() ? num_layers() : 1);
+    const int64_t weights = int64_t{Extent(spec.rows)} * Extent(spec.columns);
+    const int biases = spec.has_bias ? Extent(spec.outputs()) : 0;
+    count += (weights + biases) * (spec.in_each_layer() ? num_layers() : 1);
   }
   return count;
 }
@@ -242,11 +284,12 @@ absl::StatusOr<ModelConfig> ReadModelConfig(const std::filesystem::path& folder)
   const bool tied =
       top.Bool("tie_word_embeddings").value_or(text.Bool("tie_word_embeddings").value_or(false));
 
-  ReadSizes(text, model);
-  ReadLayers(text, family->windows, model);
+  ReadSizes(text, *family, model);
+  ReadLayers(text, *family, model);
   ReadPositions(text, *family, model);
   ReadArithmetic(text, *family, model);
-  model.tensors = ReadTensors(text, *family, tied);
+  ReadNorms(text, *family, model);
+  model.tensors = ReadTensors(text, *family, model, tied);
   RETURN_IF_ERROR(top.status());
 
   ASSIGN_OR_RETURN(const auto quantization, ReadQuantizationConfig(folder, top, model));

@@ -25,13 +25,18 @@ enum class Axis : uint8_t {
   kKeys,     // num_kv_heads * head_dim
   kFfn,
   kVocab,
+  kEmbedded,   // A token's embedding: kHidden, unless it is projected to that.
+  kPositions,  // The rows of a table of learned positions.
 };
 
 // What the decoder does with a tensor, whatever its family calls it.
 enum class Role : uint8_t {
   // Once in a model.
   kEmbedding,
+  kProjectIn,  // From kEmbedded to kHidden.
+  kPositionEmbedding,
   kFinalNorm,
+  kProjectOut,  // Back again.
   kHead,
   // Once in a layer.
   kAttentionNorm,
@@ -51,15 +56,24 @@ enum class Role : uint8_t {
 
 inline constexpr int kNumRoles = static_cast<int>(Role::kPostFfnNorm) + 1;
 
-// A weight of shape [rows, columns]. A norm's is [kOne, columns], and a bias is [kOne, rows].
+// A weight of shape [rows, columns], and perhaps a bias for each of its outputs. A norm's is
+// [kOne, columns]; with a bias it is a LayerNorm, and without one an RMS norm.
 struct TensorSpec {
   Role role;
-  std::string name;  // Without the model's and the layer's prefix, or ".weight".
+  // Without the model's and the layer's prefix, or ".weight". Matrices that share one are stored as
+  // one, with their rows in the order of the family's table.
+  std::string name;
   Axis rows;
   Axis columns;
   bool has_bias = false;
+  bool transposed = false;  // In the files, while it is in floats.
 
   bool in_each_layer() const { return role >= Role::kAttentionNorm; }
+  bool is_table() const { return role == Role::kEmbedding || role == Role::kPositionEmbedding; }
+  Axis outputs() const { return rows == Axis::kOne ? columns : rows; }
+
+  // The fewest that are worth reading. Those of a transposed matrix take a read for each column.
+  int rows_per_read() const { return transposed ? 128 : 16; }
 };
 
 // How one matrix is quantized, if it is.
@@ -74,7 +88,8 @@ struct TensorFormat {
 
 enum class LayerKind : uint8_t { kFull, kSliding };
 
-// Rotary embedding with the scaling applied. Element i pairs with i + head_dim / 2.
+// Rotary embedding with the scaling applied. Element i pairs with i + head_dim / 2. Where positions
+// are learned, every frequency is 0, and nothing turns.
 struct Rope {
   std::vector<float> frequencies;  // [head_dim / 2], in radians per position.
   float scale = 1;                 // Multiplies both cosine and sine.
@@ -86,11 +101,13 @@ struct ModelConfig {
 
   int vocab_size = 0;
   int hidden_size = 0;
+  int embedding_size = 0;
   int ffn_size = 0;
   int num_heads = 0;
   int num_kv_heads = 0;  // Divides num_heads.
   int head_dim = 0;      // Even.
   int max_positions = 0;
+  int position_offset = 0;  // The row of kPositionEmbedding for position 0.
 
   std::vector<LayerKind> layers;
   int window = 0;            // Keys that a sliding layer's query sees, its own too; else 0.
@@ -98,6 +115,8 @@ struct ModelConfig {
 
   Activation activation = Activation::kSilu;
   float score_scale = 0;
+  bool scores_shrink_by_layer = false;
+  bool norms_follow_blocks = false;  // x = norm(x + block(x)), and not x += block(norm(x)).
   float norm_epsilon = 0;
   float norm_weight_offset = 0;  // A norm multiplies by (offset + weight).
   float embedding_scale = 1;     // Before any rounding to the activations' type.
@@ -116,6 +135,7 @@ struct ModelConfig {
   void set_format(Role role, int layer, const TensorFormat& format);
 
   int num_layers() const { return static_cast<int>(layers.size()); }
+  float ScoreScale(int layer) const;
   int Extent(Axis axis) const;
   const TensorSpec* Find(Role role) const;  // Null if the model has none.
   int64_t CountParameters() const;

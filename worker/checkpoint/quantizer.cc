@@ -121,17 +121,17 @@ class QuantizingCheckpoint final : public Checkpoint {
     const Range whole = {groups.begin * group_size, std::min(groups.end * group_size, width)};
     out.Resize(rows.size(), columns.size(), groups.size());
 
-    constexpr int kBatchRows = 16;
+    const int batch_rows = config_.Find(tensor.role)->rows_per_read();
     const int64_t row_bytes = int64_t{whole.size()} * ElementBytes(dtype(tensor));
-    std::vector<std::byte> stored(kBatchRows * row_bytes);
+    std::vector<std::byte> stored(batch_rows * row_bytes);
     std::vector<float> weights(whole.size());
     std::vector<uint8_t> codes(whole.size());
     for (int row = 0; row < rows.size(); ++row) {
-      if (const int first = rows.begin + row; row % kBatchRows == 0) {
+      if (const int first = rows.begin + row; row % batch_rows == 0) {
         RETURN_IF_ERROR(
-            Read(tensor, {first, std::min(first + kBatchRows, rows.end)}, whole, stored.data()));
+            Read(tensor, {first, std::min(first + batch_rows, rows.end)}, whole, stored.data()));
       }
-      ToFloats(&stored[row % kBatchRows * row_bytes], dtype(tensor), weights);
+      ToFloats(&stored[row % batch_rows * row_bytes], dtype(tensor), weights);
       if (!AllFinite(weights)) {
         return InvalidArgument("row ", rows.begin + row, " of ", config_.Find(tensor.role)->name,
                                " in layer ", tensor.layer,

@@ -136,7 +136,8 @@ Scaled Scale(const ConfigReader& scaling, const Unscaled& unscaled) {
 // `parameters` is the new spelling: one object with the base and the scaling. The old one has the
 // base under `base_key`, and `old_scaling`, which wins since people add it to new files by hand.
 Scaled ReadRope(const ConfigReader& config, const ConfigReader& parameters,
-                const ConfigReader& old_scaling, absl::string_view base_key, int head_dim) {
+                const ConfigReader& old_scaling, absl::string_view base_key,
+                const ModelConfig& model) {
   const ConfigReader& scaling = old_scaling.empty() ? parameters : old_scaling;
   for (const ConfigReader* section : {&config, &scaling}) {
     if (section->Number("partial_rotary_factor", 0, 1).value_or(1) != 1) {
@@ -147,29 +148,33 @@ Scaled ReadRope(const ConfigReader& config, const ConfigReader& parameters,
   std::optional<double> base = scaling.Number("rope_theta", kMinBase, kMaxBase);
   if (!base) base = parameters.Number("rope_theta", kMinBase, kMaxBase);
   if (!base) base = config.RequiredNumber(base_key, kMinBase, kMaxBase);
-  const int context = config.RequiredInt("max_position_embeddings", 1, kMaxPositions);
-  return Scale(scaling, {*base, head_dim, context});
+  return Scale(scaling, {*base, model.head_dim, model.max_positions});
 }
 
 }  // namespace
 
 void ReadPositions(const ConfigReader& config, const Family& family, ModelConfig& model) {
+  model.max_positions = config.RequiredInt(family.keys.max_positions, 1, kMaxPositions);
+  if (family.Find(Role::kPositionEmbedding)) {
+    model.position_offset = family.position_offset;
+    model.rope.fill({std::vector<float>(model.head_dim / 2)});
+    return;
+  }
   const ConfigReader parameters = config.Section("rope_parameters");
   const Scaled full = ReadRope(
       config, parameters.Has("full_attention") ? parameters.Section("full_attention") : parameters,
-      config.Section("rope_scaling"), "rope_theta", model.head_dim);
+      config.Section("rope_scaling"), "rope_theta", model);
   model.rope = {full.rope, full.rope};
-  if (!family.sliding_rope_base_key.empty()) {
+  if (!family.keys.sliding_rope_base.empty()) {
     const ConfigReader sliding = parameters.Section("sliding_attention");
     model.rope[static_cast<int>(LayerKind::kSliding)] =
-        ReadRope(config, sliding, sliding, family.sliding_rope_base_key, model.head_dim).rope;
+        ReadRope(config, sliding, sliding, family.keys.sliding_rope_base, model).rope;
   } else if (parameters.Has("sliding_attention")) {
     parameters.Reject("sliding_attention", absl::StrCat("is not supported for ", family.model_type),
                       absl::StatusCode::kUnimplemented);
   }
-  model.max_positions = family.context_is_scaled
-                            ? config.RequiredInt("max_position_embeddings", 1, kMaxPositions)
-                            : static_cast<int>(std::clamp<double>(full.context, 1, kMaxPositions));
+  if (family.context_is_scaled) return;
+  model.max_positions = static_cast<int>(std::clamp<double>(full.context, 1, kMaxPositions));
 }
 
 }  // namespace lockstep

@@ -8,7 +8,8 @@ namespace lockstep {
 
 inline constexpr int kMaxPositions = 1 << 30;
 
-// Sets `model.rope` and `model.max_positions`, given `model.head_dim`. Errors go to `config`.
+// Sets the model's `rope`, `max_positions` and `position_offset`, given its `head_dim`. Errors go
+// to `config`.
 void ReadPositions(const ConfigReader& config, const Family& family, ModelConfig& model);
 
 }  // namespace lockstep

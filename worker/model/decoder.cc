@@ -3,19 +3,11 @@
 #include <utility>
 
 namespace lockstep {
-namespace {
-
-// The reference rounds the factor to the model's type, and Gemma 3 was trained with it so.
-float EmbeddingScale(const JobPlan& job) {
-  const float scale = job.config.embedding_scale;
-  const bool in_bf16 = job.weight_dtype == DType::kBFloat16 && job.precision != Precision::kFloat32;
-  return in_bf16 ? BFloat16ToFloat(FloatToBFloat16(scale)) : scale;
-}
-
-}  // namespace
 
 Decoder::Decoder(const JobPlan& job, Weights weights, Backend& backend)
-    : weights_(std::move(weights)), embedding_scale_(EmbeddingScale(job)), backend_(backend) {}
+    : weights_(std::move(weights)),
+      norms_follow_blocks_(job.config.norms_follow_blocks),
+      backend_(backend) {}
 
 absl::Status Decoder::WarmUp() {
   return backend_.WarmUp([this](Operations& ops) { Run(ops); });
@@ -27,23 +19,33 @@ absl::Status Decoder::Launch(const StepPlan& plan) {
 
 void Decoder::Run(Operations& ops) const {
   using enum Buffer;
-  const std::vector<LayerWeights>& layers = weights_.layers;
-  const int num_layers = static_cast<int>(layers.size());
+  int num_blocks = 0;
+  const auto end_block = [&](Norm post) {
+    return BlockEnd{post, NormAfter(++num_blocks), norms_follow_blocks_};
+  };
 
-  ops.Embed(weights_.embedding, embedding_scale_, layers[0].attention_norm);
-  for (int i = 0; i < num_layers; ++i) {
-    const LayerWeights& layer = layers[i];
-    const Norm next = i + 1 < num_layers ? layers[i + 1].attention_norm : weights_.final_norm;
+  ops.Embed(weights_.embedding, NormAfter(0));
+  for (int i = 0; i < std::ssize(weights_.layers); ++i) {
+    const LayerWeights& layer = weights_.layers[i];
 
     for (const Linear& part : layer.qkv) ops.MatMul(kNormed, part, kQkv);
     ops.Attend(kQkv, {i, layer.query_norm, layer.key_norm}, kAttended);
-    ops.MatMulReduce(kAttended, layer.attention_output,
-                     {.post = layer.post_attention_norm, .next = layer.ffn_norm});
+    ops.MatMulReduce(kAttended, layer.attention_output, end_block(layer.post_attention_norm));
 
-    ops.GatedMatMul(kNormed, layer.gate, layer.up, kFfn);
-    ops.MatMulReduce(kFfn, layer.down, {.post = layer.post_ffn_norm, .next = next});
+    ops.MatMulActivate(kNormed, layer.gate, layer.up, kFfn);
+    ops.MatMulReduce(kFfn, layer.down, end_block(layer.post_ffn_norm));
   }
-  ops.ReadOut(kNormed, weights_.head);
+  const bool projects = weights_.project_out.weight.data != nullptr;
+  if (projects) ops.MatMul(kNormed, weights_.project_out, kEmbedded);
+  ops.ReadOut(projects ? kEmbedded : kNormed, weights_.head);
+}
+
+Norm Decoder::NormAfter(int num_blocks) const {
+  const int owner = norms_follow_blocks_ ? num_blocks - 1 : num_blocks;
+  if (owner < 0) return {};
+  if (owner / 2 == std::ssize(weights_.layers)) return weights_.final_norm;
+  const LayerWeights& layer = weights_.layers[owner / 2];
+  return owner % 2 == 0 ? layer.attention_norm : layer.ffn_norm;
 }
 
 }  // namespace lockstep

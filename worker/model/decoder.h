@@ -22,8 +22,12 @@ class Decoder {
  private:
   void Run(Operations& ops) const;
 
+  // What the residual meets after so many blocks, two to a layer: the next block's norm, or the
+  // last one's if norms follow their blocks.
+  Norm NormAfter(int num_blocks) const;
+
   Weights weights_;
-  float embedding_scale_;
+  bool norms_follow_blocks_;
   Backend& backend_;
 };
 

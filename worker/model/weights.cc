@@ -11,6 +11,13 @@
 namespace lockstep {
 namespace {
 
+// The reference rounds the factor to the model's type, and Gemma 3 was trained with it so.
+float EmbeddingScale(const JobPlan& job) {
+  const float scale = job.config.embedding_scale;
+  const bool in_bf16 = job.weight_dtype == DType::kBFloat16 && job.precision != Precision::kFloat32;
+  return in_bf16 ? BFloat16ToFloat(FloatToBFloat16(scale)) : scale;
+}
+
 // Lays a slice out as the back end holds it: with padding, and with scales repeated where the cut
 // made its groups smaller.
 void FitToCut(const QuantizedRows& slice, const MatrixCut& cut, QuantizedRows& out) {
@@ -55,7 +62,12 @@ class Loader {
     if (spec == nullptr) return {};
     std::vector<float> values = ReadVector({role, layer}, Slice(spec->columns));
     for (float& value : values) value += config_.norm_weight_offset;
-    return {backend_.LoadVector(values)};
+    Norm norm = {backend_.LoadVector(values)};
+    if (spec->has_bias) {
+      norm.bias =
+          backend_.LoadVector(ReadVector({role, layer, /*bias=*/true}, Slice(spec->columns)));
+    }
+    return norm;
   }
 
   // Their outputs follow each other, each padded.
@@ -69,7 +81,9 @@ class Loader {
     return linears;
   }
 
-  Linear LoadLinear(Role role, int layer = 0) { return LoadLinears({&role, 1}, layer).front(); }
+  Linear LoadLinear(Role role, int layer = 0) {
+    return config_.Find(role) ? LoadLinears({&role, 1}, layer).front() : Linear{};
+  }
 
  private:
   Range Slice(Axis axis) const { return shard_.Slice(config_, axis); }
@@ -103,7 +117,8 @@ class Loader {
       const auto read = [&](Range part, std::byte* out) {
         return checkpoint_.Read(tensor, in_tensor(part), cut.columns(), out);
       };
-      return backend_.LoadRows({checkpoint_.dtype(tensor), rows.size(), cut.columns().size(), read},
+      return backend_.LoadRows({checkpoint_.dtype(tensor), rows.size(), cut.columns().size(),
+                                config_.Find(tensor.role)->rows_per_read(), read},
                                matrix, first_row);
     }
     const auto read = [&](Range part, QuantizedRows& out) {
@@ -168,7 +183,10 @@ absl::StatusOr<Weights> LoadWeights(const JobPlan& job, int rank, const Checkpoi
   const ModelConfig& config = job.config;
   Loader loader(job, rank, checkpoint, backend);
   Weights weights;
-  weights.embedding = loader.LoadLinear(kEmbedding).weight;
+  weights.embedding = {.tokens = loader.LoadLinear(kEmbedding).weight,
+                       .scale = EmbeddingScale(job),
+                       .projection = loader.LoadLinear(kProjectIn),
+                       .positions = loader.LoadLinear(kPositionEmbedding).weight};
   for (int layer = 0; layer < config.num_layers(); ++layer) {
     weights.layers.push_back({.attention_norm = loader.LoadNorm(kAttentionNorm, layer),
                               .qkv = loader.LoadLinears(kQkvRoles, layer),
@@ -181,12 +199,13 @@ absl::StatusOr<Weights> LoadWeights(const JobPlan& job, int rank, const Checkpoi
                               .up = loader.LoadLinear(kUp, layer),
                               .down = loader.LoadLinear(kDown, layer),
                               .post_ffn_norm = loader.LoadNorm(kPostFfnNorm, layer)});
-    if (config.format(kUp, layer) == config.format(kGate, layer)) {
+    if (config.Find(kGate) && config.format(kUp, layer) == config.format(kGate, layer)) {
       weights.layers.back().up.order = weights.layers.back().gate.order;
     }
   }
   weights.final_norm = loader.LoadNorm(kFinalNorm);
-  weights.head = config.Find(kHead) ? loader.LoadLinear(kHead) : Linear{weights.embedding};
+  weights.project_out = loader.LoadLinear(kProjectOut);
+  weights.head = config.Find(kHead) ? loader.LoadLinear(kHead) : Linear{weights.embedding.tokens};
   RETURN_IF_ERROR(loader.status());
   return weights;
 }

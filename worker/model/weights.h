@@ -27,9 +27,10 @@ struct LayerWeights {
 
 // One rank's shard, as views of the back end's memory.
 struct Weights {
-  PackedMatrix embedding;
+  Embedding embedding;
   std::vector<LayerWeights> layers;
   Norm final_norm;
+  Linear project_out;
   Linear head;  // The embedding again, if they are tied.
 };
 

@@ -13,7 +13,7 @@ CpuWorkspace::CpuWorkspace(const JobPlan& job, int rank)
   const ModelConfig& config = job.config;
   const int64_t rows = job.limits.max_num_tokens;
   for (const Buffer buffer : kBuffers) buffers[buffer] = rows * widths[buffer];
-  matmul_input = std::max({buffers[kNormed], buffers[kAttended], buffers[kFfn],
+  matmul_input = std::max({buffers[kNormed], buffers[kAttended], buffers[kFfn], buffers[kEmbedded],
                            rows * job.ranks[rank].weights.widest_reordered});
   for (const RankPlan& peer : job.ranks) {
     shared_input_width = std::max(shared_input_width, peer.weights.widest_shared);

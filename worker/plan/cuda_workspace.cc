@@ -58,7 +58,7 @@ CudaWorkspace::CudaWorkspace(const JobPlan& job, int rank)
                  int64_t{kPadding} * weights.widest_quantized, weights.largest_quantized);
   dequantized = take(dequantized_weights, element);
 
-  head_input = take(int64_t{logits_tile_rows} * widths[kNormed], element);
+  head_input = take(int64_t{logits_tile_rows} * Padded(config.embedding_size), element);
   logits = take(num_ranks * logits_tile_rows * job.LogitsWidth(), sizeof(float));
 
   sampler_scratch = take(cuda::SamplerScratchBytes(logits_tile_rows, config.vocab_size), 1);

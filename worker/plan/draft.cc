@@ -222,10 +222,15 @@ int ExpectedContext(const ModelConfig& config, const EngineOptions& options) {
 
 int64_t BytesReadPerToken(const JobPlan& job, int rank) {
   const RankPlan& plan = job.ranks[rank];
-  if (job.config.Find(Role::kHead) == nullptr) return plan.ledger.weights_bytes;
-  const MatrixCut embedding(job.config, plan.shard, {Role::kEmbedding});
-  return plan.ledger.weights_bytes - MatrixBytes(job.weight_dtype, embedding.quantization(),
-                                                 embedding.rows().size(), embedding.width());
+  const bool tied = job.config.Find(Role::kHead) == nullptr;
+  int64_t bytes = plan.ledger.weights_bytes;
+  for (const TensorSpec& spec : job.config.tensors) {
+    if (!spec.is_table() || (tied && spec.role == Role::kEmbedding)) continue;
+    const MatrixCut table(job.config, plan.shard, {spec.role});
+    bytes -=
+        MatrixBytes(job.weight_dtype, table.quantization(), table.rows().size(), table.width());
+  }
+  return bytes;
 }
 
 }  // namespace lockstep

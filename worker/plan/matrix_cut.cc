@@ -95,7 +95,7 @@ WeightSizes::WeightSizes(const ModelConfig& config, const Shard& shard, DType dt
     for (const TensorSpec& tensor : config.tensors) {
       if (tensor.in_each_layer() != in_each_layer) continue;
       if (tensor.rows == Axis::kOne) {
-        bytes += vector_bytes(config.Extent(tensor.columns));
+        bytes += (tensor.has_bias ? 2 : 1) * vector_bytes(config.Extent(tensor.columns));
       } else if (tensor.role == kQkvRoles.front()) {
         std::ranges::for_each(StackMatrices(config, shard, kQkvRoles, layer), add);
       } else if (std::ranges::count(kQkvRoles, tensor.role) == 0) {

@@ -33,8 +33,10 @@ constexpr int64_t kLargestRequestBytes = 16 * kMiB;
 // While weights load, each thread stages a batch of rows as they are stored. Quantized ones come in
 // larger batches, and quantizing reads a few whole rows, however the ranks cut them.
 int64_t StagingBytes(const JobPlan& job, const RankPlan& rank) {
-  const auto rows_bytes = [](int width) {
-    return 128 * kKiB + int64_t{sizeof(float)} * kPanelRows * width;
+  const int num_rows =
+      std::ranges::max(job.config.tensors, {}, &TensorSpec::rows_per_read).rows_per_read();
+  const auto rows_bytes = [&](int width) {
+    return 128 * kKiB + int64_t{sizeof(float)} * num_rows * width;
   };
   const int widest = std::ranges::max(BufferWidths(job.config, rank.shard));
   const int64_t floats = rank.num_threads * rows_bytes(widest);

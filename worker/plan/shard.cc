@@ -64,6 +64,8 @@ Range Shard::Slice(const ModelConfig& config, Axis axis) const {
       return ffn;
     case Axis::kVocab:
       return vocab;
+    case Axis::kPositions:
+      return {config.position_offset, config.Extent(axis)};
     default:
       return {0, config.Extent(axis)};
   }

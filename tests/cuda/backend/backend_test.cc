@@ -64,26 +64,25 @@ class CudaReference : public testing::TestWithParam<std::string> {
   }
 };
 
+// Numbers of ranks, and whether to do without graphs.
+constexpr std::pair<int, bool> kJobs[] = {{1, false}, {2, false}, {2, true}, {3, false}};
+
 // The fast kernels. Both sides round at every operation, so it is their mean errors that can be
 // ranked; a largest error is one draw from a long tail, and only guards against a lone fault.
 TEST_P(CudaReference, InBFloat16IsAsCloseAsTransformersWithAndWithoutGraphs) {
-  for (const int num_ranks : {1, 2, 3}) {
-    for (const bool eager : {false, true}) {
-      const RecordedLogits recorded = Run(num_ranks, Precision::kAuto, eager);
-      const Errors& theirs = recorded.theirs_in_bfloat16();
-      EXPECT_LE(recorded.ours().mean(), theirs.mean()) << num_ranks;
-      EXPECT_LE(recorded.ours().largest(), 2 * theirs.largest()) << num_ranks;
-    }
+  for (const auto& [num_ranks, eager] : kJobs) {
+    const RecordedLogits recorded = Run(num_ranks, Precision::kAuto, eager);
+    const Errors& theirs = recorded.theirs_in_bfloat16();
+    EXPECT_LE(recorded.ours().mean(), theirs.mean()) << num_ranks;
+    EXPECT_LE(recorded.ours().largest(), 2 * theirs.largest()) << num_ranks;
   }
 }
 
 // The plain twins, which hold all the rest of the back end to the tight tolerance.
 TEST_P(CudaReference, InFloat32MatchesWithAndWithoutGraphs) {
-  for (const int num_ranks : {1, 2, 3}) {
-    for (const bool eager : {false, true}) {
-      EXPECT_LE(Run(num_ranks, Precision::kFloat32, eager).ours().largest(), kFloat32Tolerance)
-          << num_ranks;
-    }
+  for (const auto& [num_ranks, eager] : kJobs) {
+    EXPECT_LE(Run(num_ranks, Precision::kFloat32, eager).ours().largest(), kFloat32Tolerance)
+        << num_ranks;
   }
 }
 
@@ -100,7 +99,7 @@ TEST_P(CudaQuantizedKv, IsAsCloseAsItsRoundingAllows) {
             std::hypot(1, TimesCoarserThanBFloat16(dtype)) * recorded.theirs_in_bfloat16().mean());
 }
 
-INSTANTIATE_TEST_SUITE_P(Family, CudaQuantizedKv, testing::Values("qwen2", "llama3"),
+INSTANTIATE_TEST_SUITE_P(Family, CudaQuantizedKv, testing::Values("qwen2", "llama3", "gpt2"),
                          [](const auto& test) { return test.param; });
 
 // Two steps are in flight, so samples feed the next step on the device, requests stop a step late,

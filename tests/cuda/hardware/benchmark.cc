@@ -186,7 +186,10 @@ class Benchmark {
     };
     const auto run = [&](Variant variant, const uint16_t* weight) {
       MatMulParams params = product(weight, {out.data(), num_outputs});
-      if (gated) params.gate = weight + num_weights / 2;
+      if (gated) {
+        params.gate = weight + num_weights / 2;
+        params.activation = Activation::kSilu;
+      }
       SkinnyMatMul(variant, params, stream_);
     };
     const auto run_library = [&](const uint16_t* weight) {
@@ -221,6 +224,7 @@ class Benchmark {
                           .depth = depth,
                           .weight = weight,
                           .gate = gated ? weight + bytes / 2 : nullptr,
+                          .activation = gated ? Activation::kSilu : Activation::kNone,
                           .quantization = format.quantization,
                           .out = {out.data(), num_outputs},
                           .out_dtype = DType::kBFloat16};

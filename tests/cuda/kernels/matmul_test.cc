@@ -1,28 +1,25 @@
 #include "kernels/cuda/matmul.h"
 
 #include <cmath>
-#include <numbers>
+#include <utility>
 
 #include <gtest/gtest.h>
 
 #include "tests/cuda/kernels/test_matrix.h"
+#include "tests/support/activations.h"
 
 namespace lockstep::cuda {
 namespace {
 
+using enum Activation;
 using enum DType;
-
-double Activate(Activation activation, double x) {
-  if (activation == Activation::kSilu) return x / (1 + std::exp(-x));
-  return 0.5 * x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
-}
 
 struct Case {
   DType dtype;
   DType out_dtype;
   int num_tokens, num_outputs, depth;
   bool gated, biased;
-  Activation activation = Activation::kSilu;
+  Activation activation = kNone;
 };
 
 class MatMulTest : public testing::TestWithParam<Variant> {};
@@ -33,9 +30,11 @@ TEST_P(MatMulTest, AtAwkwardSizes) {
                         Case{kBFloat16, kFloat32, 8, 96, 160, false, true},
                         Case{kBFloat16, kBFloat16, 9, 64, 800, false, true},
                         Case{kBFloat16, kFloat32, 16, 32, 96, false, false},
-                        Case{kBFloat16, kBFloat16, 2, 32, 2080, true, false},
-                        Case{kBFloat16, kBFloat16, 13, 64, 224, true, true, Activation::kGeluTanh},
-                        Case{kFloat32, kFloat32, 5, 32, 64, true, true}}) {
+                        Case{kBFloat16, kBFloat16, 2, 32, 2080, true, false, kSilu},
+                        Case{kBFloat16, kBFloat16, 13, 64, 224, true, true, kGeluTanh},
+                        Case{kFloat32, kFloat32, 5, 32, 64, true, true, kSilu},
+                        Case{kBFloat16, kBFloat16, 3, 64, 96, false, true, kRelu},
+                        Case{kBFloat16, kFloat32, 12, 64, 96, false, true, kGelu}}) {
     const TestMatrix input(c.dtype, c.num_tokens, c.depth, random);
     const TestMatrix weight(c.dtype, c.num_outputs, c.depth, random, 0.2F);
     const TestMatrix gate(c.dtype, c.num_outputs, c.depth, random, 0.2F);
@@ -65,7 +64,8 @@ TEST_P(MatMulTest, AtAwkwardSizes) {
           value += double{input[token][k]} * weight[n][k];
           gate_value += double{input[token][k]} * gate[n][k];
         }
-        if (c.gated) value *= Activate(c.activation, gate_value);
+        value =
+            c.gated ? Activated(c.activation, gate_value) * value : Activated(c.activation, value);
         ASSERT_NEAR(result[token][n], value, Rounding(c.out_dtype, value) + c.depth * 0x1p-23)
             << c.num_tokens << " x " << c.num_outputs << " x " << c.depth;
       }
@@ -76,11 +76,12 @@ TEST_P(MatMulTest, AtAwkwardSizes) {
 
 INSTANTIATE_TEST_SUITE_P(Variants, MatMulTest, testing::Values(Variant::kFast, Variant::kPlain));
 
-TEST(FinishMatMul, AddsBiasesAndGates) {
+TEST(FinishMatMul, AddsBiasesAndActivates) {
   std::mt19937 random(2);
   constexpr int kOutputs = 544;
   for (const DType dtype : {kBFloat16, kFloat32}) {
-    for (const bool gated : {false, true}) {
+    for (const auto& [gated, activation] :
+         {std::pair(false, kNone), {false, kRelu}, {false, kGelu}, {true, kSilu}}) {
       const TestMatrix values(dtype, 3, kOutputs, random);
       const TestMatrix gates(dtype, 3, kOutputs, random, 120);  // Far into both tails.
       const TestMatrix bias(kFloat32, 1, kOutputs, random);
@@ -90,13 +91,15 @@ TEST(FinishMatMul, AddsBiasesAndGates) {
                     .bias = bias.floats(),
                     .gate = gated ? gates.view().data : nullptr,
                     .gate_bias = gated ? bias.floats() : nullptr,
+                    .activation = activation,
                     .out = values.view()},
                    gates.view(), nullptr);
       const Table result = values.Read();
       for (int i = 0; i < 3 * kOutputs; ++i) {
         const auto [token, n] = std::div(i, kOutputs);
         double expected = double{values[token][n]} + bias[0][n];
-        if (gated) expected *= Activate(Activation::kSilu, double{gates[token][n]} + bias[0][n]);
+        expected = gated ? Activated(activation, double{gates[token][n]} + bias[0][n]) * expected
+                         : Activated(activation, expected);
         ASSERT_NEAR(result[token][n], expected, Rounding(dtype, expected));
       }
     }

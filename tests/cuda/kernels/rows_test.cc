@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 #include <span>
 #include <utility>
 
@@ -60,6 +61,45 @@ TEST_P(RowsTest, AddNorm) {
       expected.resize(Padded(size));
       ExpectNear(normed.Read()[row], expected);
     }
+  }
+}
+
+// As in a model whose norms follow its blocks: none after the embedding, then one that is kept.
+TEST_P(RowsTest, StartsFromPositionsAndReplacesTheResidualByItsLayerNorm) {
+  for (const int size : {42, 5376}) {
+    const DeviceArray rows(std::vector<RowInput>{{0, 2}, {}});
+    const TestMatrix positions(dtype_, 3, size, random_);
+    const TestMatrix addend(dtype_, 2, size, random_);
+    const TestMatrix residual(kFloat32, 2, size, random_);
+    const TestMatrix norm(kFloat32, 2, size, random_);
+    const TestMatrix normed(dtype_, 2, size, random_);
+    EmbedPositions({dtype_, rows.data(), 2, positions.view(), residual.view()}, nullptr);
+    EXPECT_EQ(residual.Read(), (Table{positions[2], positions[0]}));
+
+    AddNormParams params = {.dtype = dtype_,
+                            .num_rows = 2,
+                            .size = size,
+                            .epsilon = 0.01F,
+                            .addend = addend.view(),
+                            .residual = residual.view(),
+                            .normed = normed.view()};
+    AddNorm(params, nullptr);
+    std::vector<double> sum(size);
+    for (int i = 0; i < size; ++i) sum[i] = double{positions[2][i]} + addend[0][i];
+    ExpectNear(normed.Read()[0], sum);
+
+    params.next_norm = norm.floats();
+    params.next_bias = norm.floats() + Padded(size);
+    params.replaces_residual = true;
+    AddNorm(params, nullptr);
+    for (int i = 0; i < size; ++i) sum[i] += addend[0][i];
+    const double mean = std::accumulate(sum.begin(), sum.end(), 0.0) / size;
+    for (double& value : sum) value -= mean;
+    std::vector<double> expected = Normalized(sum, norm[0]);
+    for (int i = 0; i < size; ++i) expected[i] += norm[1][i];
+    expected.resize(Padded(size));
+    ExpectNear(normed.Read()[0], expected);
+    ExpectNear(residual.Read()[0], expected);
   }
 }
 

@@ -93,7 +93,8 @@ class CpuBackend final : public Backend, private Operations, private RankMemory 
                         int first_row) override {
     constexpr int kStagingBytes = 128 << 10;
     const int row_bytes = source.num_columns * ElementBytes(source.dtype);
-    const int batch_rows = RoundUp(CeilDiv(kStagingBytes, row_bytes), kPanelRows);
+    const int batch_rows =
+        RoundUp(std::max(CeilDiv(kStagingBytes, row_bytes), source.rows_per_read), kPanelRows);
     struct Loader {
       std::vector<std::byte> staging;
       absl::Status status;
@@ -162,20 +163,29 @@ class CpuBackend final : public Backend, private Operations, private RankMemory 
 
   absl::StatusOr<std::span<const ReadoutResult>> Wait() override { return head_.results(); }
 
-  void Embed(const PackedMatrix& table, float scale, Norm next) override {
-    const Rows partial = Outbox();
+  // A projection is linear, so it can come before the sum over ranks.
+  void Embed(const Embedding& embedding, Norm next) override {
+    const PackedMatrix& table = embedding.tokens;
+    const bool projects = embedding.projection.weight.data != nullptr;
+    const Rows partial = projects ? buffers_[Buffer::kEmbedded] : Outbox();
+    const Rows residual = buffers_[Buffer::kResidual];
     const Range vocab = rank_.shard.vocab;
     ForEachRow([&](int row) {
-      std::fill_n(buffers_[Buffer::kResidual][row], partial.stride, 0.0F);
-      const std::span<float> embedding(partial[row], partial.stride);
+      if (embedding.positions.data) {
+        UnpackRow(embedding.positions, places_[row].position, residual[row]);
+      } else {
+        std::fill_n(residual[row], residual.stride, 0.0F);
+      }
+      const std::span<float> values(partial[row], partial.stride);
       if (const TokenId token = head_.token(places_[row]); vocab.contains(token)) {
         (table.quantization ? UnpackQuantizedRow : UnpackRow)(table, token - vocab.begin,
-                                                              embedding.data());
-        for (float& value : embedding) value *= scale;
+                                                              values.data());
+        for (float& value : values) value *= embedding.scale;
       } else {
-        std::ranges::fill(embedding, 0.0F);
+        std::ranges::fill(values, 0.0F);
       }
     });
+    if (projects) Multiply(Buffer::kEmbedded, embedding.projection, Outbox());
     ReduceAddNorm({.next = next});
   }
 
@@ -184,13 +194,13 @@ class CpuBackend final : public Backend, private Operations, private RankMemory 
     Multiply(in, linear, {buffers_[out].data + linear.first_output, buffers_[out].stride});
   }
 
-  void GatedMatMul(Buffer in, const Linear& gate, const Linear& up, Buffer out) override {
+  void MatMulActivate(Buffer in, const Linear& gate, const Linear& up, Buffer out) override {
     MatMulTask gating = {.activation = job_.config.activation};
     if (gate.weight.quantization == up.weight.quantization &&
         gate.order.sources == up.order.sources) {
       gating.gate = gate.weight;
       gating.gate_bias = gate.bias;
-    } else {
+    } else if (gate.weight.data) {
       MatMul(in, gate, out);
       gating.out_holds_gates = true;
     }
@@ -239,7 +249,7 @@ class CpuBackend final : public Backend, private Operations, private RankMemory 
     exchange_->Share(num_rows() * int64_t{outbox.stride} * int64_t{sizeof(float)});
   }
 
-  // After ShareInput. `product` brings only what concerns a gate.
+  // After ShareInput. `product` brings only what concerns a gate and an activation.
   void Multiply(Buffer in, const Linear& linear, Rows out, MatMulTask product = {}) {
     product.num_tokens = num_rows();
     product.weight = linear.weight;
@@ -258,23 +268,35 @@ class CpuBackend final : public Backend, private Operations, private RankMemory 
   void ReduceAddNorm(const BlockEnd& end) {
     const int64_t stride = buffers_[Buffer::kResidual].stride;
     const int size = job_.config.hidden_size;
-    const float epsilon = job_.config.norm_epsilon;
     exchange_->Share(num_rows() * stride * int64_t{sizeof(float)});
     ForEachRow([&](int row) {
       float* residual = buffers_[Buffer::kResidual][row];
-      float* normed = buffers_[Buffer::kNormed][row];  // Scratch until the last line.
+      float* normed = buffers_[Buffer::kNormed][row];  // Scratch until the last norm.
       const float* sum = exchange_->inbox<float>(0) + row * stride;
       for (int rank = 1; rank < std::ssize(job_.ranks); ++rank) {
         kernels_.add(sum, exchange_->inbox<float>(rank) + row * stride, size, normed);
         sum = normed;
       }
       if (end.post.weight) {
-        kernels_.rms_norm(sum, end.post.weight, size, epsilon, normed);
+        Normalize(sum, end.post, normed);
         sum = normed;
       }
       kernels_.add(residual, sum, size, residual);
-      kernels_.rms_norm(residual, end.next.weight, size, epsilon, normed);
+      Normalize(residual, end.next, normed);
+      if (end.replaces_residual) std::copy_n(normed, size, residual);
     });
+  }
+
+  void Normalize(const float* row, Norm norm, float* out) const {
+    const int size = job_.config.hidden_size;
+    const float epsilon = job_.config.norm_epsilon;
+    if (norm.bias) {
+      kernels_.layer_norm(row, norm.weight, norm.bias, size, epsilon, out);
+    } else if (norm.weight) {
+      kernels_.rms_norm(row, norm.weight, size, epsilon, out);
+    } else {
+      std::copy_n(row, size, out);
+    }
   }
 
   const JobPlan& job_;

@@ -126,7 +126,7 @@ void PagedAttention::AttendRun(const QueryRun& run, Rows qkv, int layer, Rows ou
   const KvLayout::Group& group = job_.kv.GroupOf(layer);
   kernels_.attend({.queries = queries.data(),
                    .num_queries = run.queries.size(),
-                   .scale = job_.config.score_scale,
+                   .scale = job_.config.ScoreScale(layer),
                    .window = group.window,
                    .format = job_.kv_format,
                    .first_page = InFirstPage(layer, run.kv_head),

@@ -21,7 +21,7 @@ class Blas {
   // `scratch` is device memory, aligned to 256 bytes.
   static absl::StatusOr<Blas> Create(std::span<std::byte> scratch);
 
-  // out = input * weight^T, with no bias or gate.
+  // out = input * weight^T, with no bias, gate or activation.
   absl::Status Multiply(const MatMulParams& product, cudaStream_t stream) const;
 
  private:

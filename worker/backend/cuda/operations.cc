@@ -26,7 +26,7 @@ int PaddedRows(int num_rows, int max_rows) {
 // All but the number of tokens that the choice of kernels depends on.
 auto FormOf(const MatMulParams& p) {
   return std::tuple(p.num_outputs, p.depth, p.input.stride, p.out.stride, p.out_dtype,
-                    p.gate != nullptr, p.bias != nullptr, p.quantization);
+                    p.gate != nullptr, p.bias != nullptr, p.activation, p.quantization);
 }
 
 Matrix ColumnsFrom(Matrix matrix, DType dtype, int64_t first) {
@@ -55,7 +55,10 @@ void CudaOperations::BeginStep(const StepShape& shape) {
                   c_.stream);
 }
 
-void CudaOperations::Embed(const PackedMatrix& table, float scale, Norm next) {
+// A projection is linear, so it can come before the sum over ranks.
+void CudaOperations::Embed(const Embedding& embedding, Norm next) {
+  const auto& [table, scale, projection, positions] = embedding;
+  const bool projects = projection.weight.data != nullptr;
   const EmbedParams params = {.dtype = dtype_,
                               .rows = rows_,
                               .num_rows = shape_.num_rows,
@@ -63,13 +66,22 @@ void CudaOperations::Embed(const PackedMatrix& table, float scale, Norm next) {
                               .table = {table.data, table.columns},
                               .vocab = shard_.vocab,
                               .scale = scale,
-                              .out = partial_};
+                              .out = projects ? MatrixOf(Buffer::kEmbedded) : partial_};
   if (table.quantization) {
-    EmbedQuantized({params, QuantizedMatrix::Of(table), c_.job.config.hidden_size}, c_.stream);
+    EmbedQuantized({params, QuantizedMatrix::Of(table), c_.job.config.embedding_size}, c_.stream);
   } else {
     cuda::Embed(params, c_.stream);
   }
-  ReduceAddNorm({.next = next}, /*starts_residual=*/true);
+  if (projects) Multiply(Product(InputOf(Buffer::kEmbedded, projection), projection, partial_));
+  if (positions.data) {
+    EmbedPositions({dtype_,
+                    rows_,
+                    shape_.num_rows,
+                    {positions.data, positions.columns},
+                    MatrixOf(Buffer::kResidual)},
+                   c_.stream);
+  }
+  ReduceAddNorm({.next = next}, /*starts_residual=*/positions.data == nullptr);
 }
 
 void CudaOperations::MatMul(Buffer in, const Linear& linear, Buffer out) {
@@ -77,13 +89,14 @@ void CudaOperations::MatMul(Buffer in, const Linear& linear, Buffer out) {
                    ColumnsFrom(MatrixOf(out), dtype_, linear.first_output)));
 }
 
-void CudaOperations::GatedMatMul(Buffer in, const Linear& gate, const Linear& up, Buffer out) {
+void CudaOperations::MatMulActivate(Buffer in, const Linear& gate, const Linear& up, Buffer out) {
   MatMulParams gated = Product(InputOf(in, up), up, MatrixOf(out));
   gated.gate = gate.weight.data;
   gated.gate_bias = gate.bias;
   gated.activation = c_.job.config.activation;
   const bool same_order = gate.order.sources == up.order.sources;
-  if (same_order && gate.weight.quantization == up.weight.quantization) return Multiply(gated);
+  const bool alike = same_order && gate.weight.quantization == up.weight.quantization;
+  if (gated.gate == nullptr || alike) return Multiply(gated);
 
   const Matrix gates = {At<void>(layout_.gates), gated.out.stride};
   Multiply(Product(gated.input, {up.weight}, gated.out));
@@ -117,7 +130,7 @@ void CudaOperations::Attend(Buffer qkv, const AttentionLayer& layer, Buffer out)
                             .rows = rows_,
                             .heads = heads,
                             .cache = cache,
-                            .scale = config.score_scale,
+                            .scale = config.ScoreScale(layer.layer),
                             .window = c_.job.kv.GroupOf(layer.layer).window,
                             .tiles = At<QueryTile>(layout_.tiles),
                             .num_tiles = shape_.num_decode_tiles,
@@ -259,7 +272,9 @@ void CudaOperations::Multiply(MatMulParams product) {
   gate.weight = product.gate;
   gate.out.data = At<void>(layout_.gates);
   if (product.gate) MultiplyWithBlas(gate);
-  if (product.gate || product.bias) FinishMatMul(product, gate.out, c_.stream);
+  if (product.gate || product.bias || product.activation != Activation::kNone) {
+    FinishMatMul(product, gate.out, c_.stream);
+  }
 }
 
 // Quantized weights pass through the scratch, in parts that are as few and as equal as can be.
@@ -316,7 +331,9 @@ void CudaOperations::ReduceAddNorm(const BlockEnd& end, bool starts_residual) {
            .residual = MatrixOf(Buffer::kResidual),
            .starts_residual = starts_residual,
            .next_norm = end.next.weight,
-           .normed = MatrixOf(Buffer::kNormed)},
+           .normed = MatrixOf(Buffer::kNormed),
+           .next_bias = end.next.bias,
+           .replaces_residual = end.replaces_residual},
           c_.stream);
 }
 

@@ -48,9 +48,9 @@ class CudaOperations final : public Operations {
   // The first failure of any operation. Once there is one, no more collectives are started.
   const absl::Status& status() const { return status_; }
 
-  void Embed(const PackedMatrix& table, float scale, Norm next) override;
+  void Embed(const Embedding& embedding, Norm next) override;
   void MatMul(Buffer in, const Linear& linear, Buffer out) override;
-  void GatedMatMul(Buffer in, const Linear& gate, const Linear& up, Buffer out) override;
+  void MatMulActivate(Buffer in, const Linear& gate, const Linear& up, Buffer out) override;
   void Attend(Buffer qkv, const AttentionLayer& layer, Buffer out) override;
   void MatMulReduce(Buffer in, const Linear& linear, const BlockEnd& end) override;
   void ReadOut(Buffer in, const Linear& head) override;

@@ -52,6 +52,7 @@ void AppendProduct(MatMulParams matrices, int num_tokens, auto multiply,
   matrices.input = {input.data(), matrices.depth};
   matrices.num_tokens = num_tokens;
   matrices.num_outputs = kOutputs;
+  if (matrices.gate) matrices.activation = Activation::kSilu;
   matrices.out = {out.data(), kOutputs};
   matrices.out_dtype = DType::kFloat32;
   multiply(matrices);

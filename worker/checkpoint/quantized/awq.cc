@@ -23,7 +23,7 @@ class Awq final : public Method {
   }
 
   Scheme SchemeOf(const Module& module) const override {
-    return {module.in_a_layer() && !skipped_.Contains(module), quantization_};
+    return {module.in_a_layer && !skipped_.Contains(module), quantization_};
   }
 
   absl::Status Open(const Scheme& /*scheme*/, QuantizedMatrix& matrix) const override {

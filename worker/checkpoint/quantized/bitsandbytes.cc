@@ -196,7 +196,7 @@ class BitsAndBytes final : public Method {
 
   Scheme SchemeOf(const Module& module) const override {
     Scheme scheme = scheme_;
-    scheme.applies = (module.in_a_layer() || (module.role == Role::kHead && !skips_head_)) &&
+    scheme.applies = module.is_linear && !(module.role == Role::kHead && skips_head_) &&
                      !skipped_.Contains(module);
     return scheme;
   }

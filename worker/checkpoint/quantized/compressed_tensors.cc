@@ -38,7 +38,7 @@ class Targets {
       if (const Scheme* scheme = Find(name)) return scheme;
     }
     if (const std::optional<int> match = patterns_.Find(module)) return by_pattern_[*match];
-    return Find(module.role == Role::kEmbedding ? "Embedding" : "Linear");
+    return Find(module.is_linear ? "Linear" : "Embedding");
   }
 
   const Schemes& schemes() const { return schemes_; }

@@ -17,8 +17,8 @@ class Fp8 final : public Method {
 
   Scheme SchemeOf(const Module& module) const override {
     Scheme scheme = scheme_;
-    scheme.applies =
-        module.in_a_layer() && !ignored_.Contains(module) && !skipped_.Contains(module);
+    scheme.applies = module.is_linear && module.role != Role::kHead && !ignored_.Contains(module) &&
+                     !skipped_.Contains(module);
     return scheme;
   }
 

@@ -106,7 +106,7 @@ class Gptq final : public Method {
 
  private:
   bool IsChosen(const Module& module) const {
-    if (!module.in_a_layer()) return module.role == Role::kHead && quantizes_head_;
+    if (!module.in_a_layer) return module.role == Role::kHead && quantizes_head_;
     return chosen_.empty() || std::ranges::any_of(chosen_, [&](const std::string& end) {
              return absl::EndsWith(module.names.front(), end);
            });

@@ -83,7 +83,7 @@ absl::Status PredictFormats(const QuantizationConfig& quantization, ModelConfig&
     if (!IsMatrix(model, tensor)) continue;
     const Scheme scheme = method->SchemeOf(Module(family, tensor.role, tensor.layer));
     if (!scheme.applies) continue;
-    if (tensor.role == Role::kEmbedding) {
+    if (model.Find(tensor.role)->is_table()) {
       config.Reject("quant_method",
                     "quantizes the embedding here, which is not supported; use a checkpoint "
                     "that quantizes only linear layers",

@@ -29,7 +29,10 @@ PCRE2_SPTR Units(const std::string& text) { return reinterpret_cast<PCRE2_SPTR>(
 
 }  // namespace
 
-Module::Module(const Family& family, Role role, int layer) : role(role) {
+Module::Module(const Family& family, Role role, int layer)
+    : role(role),
+      in_a_layer(family.Find(role)->in_each_layer()),
+      is_linear(!family.Find(role)->is_table()) {
   const bool is_head = role == Role::kHead;
   for (const absl::string_view prefix : is_head ? family.head_prefixes : family.prefixes) {
     if (is_head || !prefix.empty()) names.push_back(family.ModuleName(prefix, role, layer));

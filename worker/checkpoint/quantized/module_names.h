@@ -20,9 +20,9 @@ namespace lockstep {
 struct Module {
   Module(const Family& family, Role role, int layer);
 
-  bool in_a_layer() const { return role != Role::kEmbedding && role != Role::kHead; }
-
   Role role;
+  bool in_a_layer;
+  bool is_linear;  // Or else a table of embeddings.
   // Versions of transformers differ on the prefix in a multimodal model, and config.json does not
   // tell which one wrote it. Any of these counts.
   std::vector<std::string> names;
