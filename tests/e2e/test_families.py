@@ -1,0 +1,89 @@
+"""GPT-2 and OPT as they are published, against what scripts/record_*.py took from transformers."""
+
+import json
+from statistics import fmean
+
+import pytest
+
+from tests.e2e.harness import FIXTURES, MODELS, TIMEOUT, assert_refused, lockstep
+
+GPT2 = "openai-community/gpt2"
+RECORDED = json.loads((FIXTURES / "gpt2_logprobs.json").read_text())
+FIXED_BYTES = ("weights_bytes", "workspace_bytes")
+
+
+def as_json(*arguments):
+    result = lockstep(*arguments, "--json")
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def errors(logprobs, text):
+    return [abs(a - b) for a, b in zip(logprobs, text["logprobs_fp32"], strict=True)]
+
+
+def score(server, pb, text):
+    request = pb.GenerateRequest(
+        prompt=text["text"], sampling={"max_tokens": 0, "prompt_logprobs": 0}
+    )
+    scored = server.stub.Generate(request, timeout=TIMEOUT).prompt_logprobs
+    assert [token.token_id for token in scored] == text["token_ids"][1:]
+    return [token.logprob for token in scored]
+
+
+def test_gpt2_on_one_rank_is_as_close_to_fp32_as_transformers_in_bf16(serve, pb):
+    server = serve(GPT2, "-np", 1, "--max-num-batched-tokens", 512)
+    for text in RECORDED["texts"]:
+        ours, theirs = errors(score(server, pb, text), text), errors(text["logprobs_bf16"], text)
+        print(f"{text['name']}: mean {fmean(ours):.4f} against {fmean(theirs):.4f}")
+        assert fmean(ours) <= fmean(theirs)
+        assert max(ours) <= max(theirs)
+
+
+def assert_continues(model, recorded):
+    answer = as_json(
+        *("run", model, "-np", 2, "--dtype", "float32", "--raw", "--prompt", recorded["prompt"]),
+        *("--max-tokens", len(recorded["token_ids"]), "--temperature", 0),
+        *("--max-num-batched-tokens", 64),
+    )
+    assert answer == {
+        "text": recorded["text"],
+        "prompt_token_ids": recorded["prompt_token_ids"],
+        "token_ids": recorded["token_ids"],
+        "logprobs": pytest.approx(recorded["logprobs"], abs=2e-4),
+        "finish_reason": "length",
+    }
+
+
+def test_gpt2_on_two_ranks_in_float32_gives_the_greedy_answer_of_transformers():
+    assert_continues(GPT2, RECORDED["greedy"])
+
+
+def test_a_folder_like_opt_125m_gives_the_greedy_answer_of_transformers():
+    assert_continues(
+        FIXTURES / "opt_folder", json.loads((FIXTURES / "opt_folder.json").read_text())
+    )
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        (MODELS / "opt_post_norm", "--quantize", "bitsandbytes", "--kv-cache-dtype", "fp8"),
+        (MODELS / "gpt2", "--load-format", "dummy"),
+    ],
+    ids=["opt", "gpt2"],
+)
+def test_a_server_holds_what_was_planned_and_generates_to_its_last_position(serve, pb, job):
+    server = serve(*job, "-np", 2)
+    planned = as_json("plan", *job, "-np", 2)["ranks"]
+    held = as_json("status", "--server", server.address)["ranks"]
+    for plan, rank in zip(planned, held, strict=True):
+        assert [rank[key] for key in FIXED_BYTES] == [plan[key] for key in FIXED_BYTES]
+
+    request = pb.GenerateRequest(prompt_token_ids=[7] * 90, sampling={"ignore_eos": True})
+    assert len(server.stub.Generate(request, timeout=TIMEOUT).token_ids) == 10
+
+
+def test_the_context_cannot_outgrow_the_table_of_positions():
+    refused = lockstep("plan", MODELS / "opt", "--max-model-len", 101)
+    assert_refused(refused, 2, "longer than the model's context; use 100 or less")
