@@ -136,7 +136,8 @@ TEST_F(UploadGateTest, AStalledConnectionMakesWayForAnother) {
 class OutboxTest : public testing::Test {
  protected:
   struct FakeCall final : Outbox::Owner {
-    explicit FakeCall(OutputBudget& budget) : outbox(budget, *this) {}
+    explicit FakeCall(OutputBudget& budget, Outbox::Writes writes = Outbox::Writes::kOneMessage)
+        : outbox(budget, *this, writes) {}
 
     void EndAfterWrite(const absl::Status& reason) override { ended = reason; }
     void CutOff(const absl::Status& reason) override { cut_off = reason; }
@@ -231,6 +232,29 @@ TEST_F(OutboxTest, WhenTheTotalIsShortTheLargestBacklogGoes) {
   Open().outbox.SetDraftBytes(100'000);  // Not the doing of a client that is a little behind.
   budget_.Settle();
   EXPECT_OK(small.ended);
+}
+
+TEST_F(OutboxTest, AWholeBacklogCountsAgainstItsClientOnlyOnceAWriteIsOverdue) {
+  FakeCall& call = calls_.emplace_back(budget_, Outbox::Writes::kWholeBacklog);
+  const auto sweep = [&](int seconds) {
+    budget_.Sweep(At(seconds), /*queue_is_short=*/false);
+    budget_.Settle();
+  };
+  call.Stall(2 * kMaxBacklogBytes);
+  call.outbox.Push(absl::Cord("b"));
+  sweep(0);
+  sweep(2);
+  EXPECT_GT(budget_.used_bytes(), 2 * kMaxBacklogBytes);
+  call.outbox.EndWrite();
+  EXPECT_EQ(call.outbox.BeginWrite().size(), 2 * kMaxBacklogBytes + 1);
+
+  budget_.set_cap_bytes(100 * kMaxBacklogBytes);
+  call.outbox.Push(absl::Cord(std::string(kMaxBacklogBytes + 1, 'c')));
+  sweep(10);
+  sweep(14);  // The two MiB being written have two seconds more.
+  EXPECT_OK(call.ended);
+  sweep(16);
+  EXPECT_THAT(call.ended, Exhausted("more than 1048576 bytes"));
 }
 
 TEST_F(OutboxTest, AnUnreadAnswerGoesSoonIfItIsInTheWayAndOtherwiseLate) {

@@ -163,6 +163,7 @@ TEST_P(HttpOrHttpsTest, AClientCanReadItsRefusalAfterSendingFarTooMuch) {
 
 TEST_F(HttpTest, ABodyIsChargedAsItComesAndAFullQueueStillAnswersProbes) {
   Start();
+  EXPECT_THAT(Ask(Post("/echo", std::string(10 << 20, 'a'))), Answers(413, "--memory-limit"));
   RawHttpClient client = Connect();
   client.Send(PostHead("/hold", 4'000'000, "Expect: 100-continue\r\n"));
   EXPECT_EQ(client.ReadHead().status, 100);
@@ -347,6 +348,14 @@ TEST_P(HttpOrHttpsTest, PastTheLimitOnlyProbesAreAnswered) {
   EXPECT_EQ(Ask(Post("/echo", "a")).status, 200);
 }
 
+TEST_F(HttpTest, ThereAreNoMoreConnectionsThanTheCapCouldHold) {
+  UseTls();
+  caps_.queued_bytes = 30'000;
+  Start();
+  const RawHttpClient first = Connect();
+  EXPECT_THAT(Ask(Get("/health")).headers, Contains(Pair("connection", "close")));
+}
+
 TEST_F(HttpTest, IdleConnectionsMakeRoom) {
   patience_.in_the_way = absl::ZeroDuration();
   Start(/*max_connections=*/2);
@@ -357,6 +366,20 @@ TEST_F(HttpTest, IdleConnectionsMakeRoom) {
   const RawHttpClient newcomer = Connect();
   EXPECT_EQ(idle.ReadToEnd(), "");
   EXPECT_FALSE(IsAbandoned(held, std::chrono::seconds(0)));
+}
+
+TEST_F(HttpTest, NoSocketOutlivesAnExec) {
+  const auto inheritable = [] {
+    int count = 0;
+    for (int fd = 0; fd < 1024; ++fd) count += fcntl(fd, F_GETFD) == 0;
+    return count;
+  };
+  Start();
+  const int before = inheritable();
+  const auto other = HttpTransport::Listen(options_, {}, *rpc_, {}, Format).value();
+  RawHttpClient client = Connect();
+  EXPECT_EQ(client.Ask(Get("/health")).status, 200);
+  EXPECT_EQ(inheritable(), before);
 }
 
 TEST_F(HttpTest, AClientWaitsOutAWantOfFiles) {

@@ -1,11 +1,20 @@
 find_library(GRPC_REFLECTION grpc++_reflection REQUIRED)
 
-lockstep_library(transport
-  SOURCES api_keys.cc grpc/call.cc grpc/transport.cc http/calls.cc http/connection.cc
-          http/router.cc http/socket.cc http/transport.cc http/wire.cc listen_address.cc outbox.cc
-          queue_budget.cc task_queue.cc tls.cc upload_gate.cc
+# What needs no socket, so that it can be fuzzed alone.
+lockstep_library(http_requests
+  SOURCES api_keys.cc http/request_reader.cc http/router.cc http/wire.cc queue_budget.cc
   PUBLIC absl::cord lockstep::base
-  PRIVATE Boost::headers OpenSSL::SSL lockstep::proto ${GRPC_REFLECTION})
+  PRIVATE Boost::headers OpenSSL::Crypto)
+if(LOCKSTEP_FUZZ)
+  # Later versions of Clang name the templates of absl::Cord differently from the packaged library.
+  target_compile_options(lockstep_http_requests PRIVATE -fclang-abi-compat=17)
+endif()
+
+lockstep_library(transport
+  SOURCES grpc/call.cc grpc/transport.cc http/calls.cc http/connection.cc http/socket.cc
+          http/transport.cc listen_address.cc outbox.cc task_queue.cc tls.cc upload_gate.cc
+  PUBLIC lockstep::http_requests
+  PRIVATE OpenSSL::SSL lockstep::proto ${GRPC_REFLECTION})
 
 lockstep_library(api
   SOURCES generation.cc grpc/messages.cc grpc_server.cc prompt.cc served_model.cc transcriber.cc

@@ -15,7 +15,7 @@ absl::Status Charge::Resize(int64_t bytes) {
   const int64_t growth = bytes - size_;
   const int64_t needed = base_bytes_ + bytes;
   const int64_t cap = budget_->cap_bytes_;
-  if (growth > 0 && needed > cap) {
+  if (growth > 0 && !CouldHold(bytes)) {
     return absl::ResourceExhaustedError(
         absl::StrCat("the request needs at least ", needed, " bytes of memory, but the server has ",
                      cap, " for all requests; send less, or raise its --memory-limit"));

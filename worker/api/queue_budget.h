@@ -43,6 +43,9 @@ class Charge {
 
   int64_t size() const { return size_; }
 
+  // Whether it could have this size if no other request held anything.
+  bool CouldHold(int64_t bytes) const { return bytes <= budget_->cap_bytes_ - base_bytes_; }
+
   // Call it before allocating. kResourceExhausted if growing would pass the cap; the message says
   // whether waiting can help.
   absl::Status Resize(int64_t bytes);

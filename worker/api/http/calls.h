@@ -6,26 +6,19 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <string>
 #include <vector>
 
 #include <absl/container/flat_hash_map.h>
 #include <absl/strings/cord.h>
 
 #include "worker/api/event_loop.h"
-#include "worker/api/http/router.h"
+#include "worker/api/http/request_reader.h"
 
 namespace lockstep {
 
 struct CallId {
   uint64_t connection;  // It has one call at a time.
   uint64_t serial;      // Within the connection.
-};
-
-struct HttpRequest {
-  Routing routing;
-  std::string body;
-  std::shared_ptr<Charge> charge;
 };
 
 // From a connection to its call.

@@ -11,7 +11,7 @@
 #include <absl/time/time.h>
 
 #include "worker/api/http/calls.h"
-#include "worker/api/http/router.h"
+#include "worker/api/http/request_reader.h"
 #include "worker/api/http/socket.h"
 #include "worker/api/http/wire.h"
 
@@ -19,8 +19,13 @@ namespace lockstep {
 
 // What all connections share. It must outlive them.
 struct ConnectionContext {
+  int64_t bytes_per_connection() const;
+  // Connections are never refused their memory, so there may be no more than the cap could hold.
+  int connection_limit() const;
+
   std::shared_ptr<const Router> router;
   std::shared_ptr<QueueBudget> queue;
+  std::shared_ptr<SSL_CTX> tls;  // Or null.
   Patience patience;
   int max_connections;
 
@@ -34,7 +39,7 @@ class Connection {
  public:
   // A surplus connection is past the limit: it gets one answer, a refusal unless it asks for a
   // probe.
-  Connection(ConnectionContext& context, uint64_t id, Socket socket, bool is_surplus);
+  Connection(ConnectionContext& context, uint64_t id, UniqueFd fd, bool is_surplus);
 
   // Follow any of these four with Advance.
   void OnReady(bool hung_up);
@@ -42,7 +47,7 @@ class Connection {
   // True if it gives up on a client that has tried our patience. `in_the_way` says that others want
   // its room.
   bool Sweep(bool in_the_way);
-  void CloseUnlessAnswering();
+  void CloseAfterAnswer();
 
   // Does a bounded part of what can be done without waiting. True if more is left.
   bool Advance();
@@ -67,15 +72,6 @@ class Connection {
     kClosed,
   };
 
-  // What an answer must know of its request.
-  struct Framing {
-    std::string headers;
-    bool keep_alive = false;
-    bool is_http_1_0 = false;
-    bool omits_body = false;
-    bool stream_begun = false;
-  };
-
   void Enter(State state);
   absl::Duration TimeAllowed(bool in_the_way) const;
 
@@ -86,16 +82,11 @@ class Connection {
   bool Parse();
   bool WatchCall();
 
-  void Admit();
-  absl::Status MakeRoomInBody(size_t bytes);
+  void BeginAnswer();
   void Dispatch();
-  void ChargeInput();
-
   void Answer(const Verdict& verdict);
-  void AppendHead(int status, absl::string_view headers);
-  void AppendWhole(int status, absl::string_view content_type, absl::Cord body);
-  void AppendEvents(absl::Cord events, bool are_last);
   void EndAnswer();
+  void ChargeInput();
   void Tell(CallEvent::Kind kind, std::shared_ptr<HttpRequest> request = nullptr);
 
   ConnectionContext& context_;
@@ -111,13 +102,12 @@ class Connection {
   bool hung_up_ = false;
 
   std::string input_;
-  std::unique_ptr<RequestParser> parser_;  // In kHead and kBody.
-  std::shared_ptr<HttpRequest> request_;   // In kBody.
+  std::unique_ptr<RequestReader> reader_;  // In kHead and kBody.
 
   bool has_call_ = false;
   bool call_is_probe_ = false;
   bool call_awaits_write_ = false;
-  Framing framing_;
+  AnswerFramer framer_;
   absl::Cord output_;
 };
 

@@ -33,7 +33,7 @@ constexpr int kMaxSurplusConnections = 64;
 // For the model's files, MPI and gRPC.
 constexpr int kOtherFiles = 512;
 
-// Returns how many connections there is room for.
+// Makes room for as many again of gRPC's connections. Returns how many of ours there is room for.
 int RaiseFileLimit(int max_connections) {
   rlimit limit;
   PCHECK(getrlimit(RLIMIT_NOFILE, &limit) == 0);
@@ -85,9 +85,8 @@ class Transport final : public HttpTransport {
                                            [mailbox = mailbox_](std::vector<AnswerPart> parts) {
                                              mailbox->Put({std::move(parts)});
                                            })),
-        tls_(std::move(tls)),
         listeners_(std::move(listeners.sockets)),
-        context_{router, loop.queue(), patience, max_connections} {
+        context_{router, loop.queue(), std::move(tls), patience, max_connections} {
     PCHECK(Watch(mailbox_->fd(), EPOLLIN, kMailbox));
     for (const UniqueFd& listener : listeners_) PCHECK(Watch(listener.get(), EPOLLIN, kListener));
   }
@@ -160,7 +159,7 @@ class Transport final : public HttpTransport {
       context_.closing = true;
       close_deadline_ = context_.now + kCloseGrace;
       listeners_.clear();
-      for (const auto& [id, connection] : connections_) MakeDue(id)->CloseUnlessAnswering();
+      for (const auto& [id, connection] : connections_) MakeDue(id)->CloseAfterAnswer();
     }
     for (AnswerPart& part : mail.parts) {
       if (Connection* connection = MakeDue(part.id.connection))
@@ -218,7 +217,7 @@ class Transport final : public HttpTransport {
 
   // False if clients are left waiting: they are tried again whenever the thread wakes.
   bool AcceptAll(int listener) {
-    while (std::ssize(connections_) < context_.max_connections + kMaxSurplusConnections) {
+    while (std::ssize(connections_) < context_.connection_limit() + kMaxSurplusConnections) {
       UniqueFd fd(accept4(listener, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
       if (!fd && errno == EAGAIN) return true;
       if (!fd && errno == ECONNABORTED) continue;
@@ -226,14 +225,14 @@ class Transport final : public HttpTransport {
 
       if (IsFull()) WantRoom();
       if (IsFull() && context_.now >= next_sweep_) Sweep();
-      connections_.try_emplace(last_id_, context_, last_id_, Socket(std::move(fd), tls_.get()),
+      connections_.try_emplace(last_id_, context_, last_id_, std::move(fd),
                                /*is_surplus=*/IsFull());
     }
     WantRoom();
     return false;
   }
 
-  bool IsFull() const { return std::ssize(connections_) >= context_.max_connections; }
+  bool IsFull() const { return std::ssize(connections_) >= context_.connection_limit(); }
 
   void WantRoom() {
     was_full_ = true;
@@ -256,7 +255,6 @@ class Transport final : public HttpTransport {
 
   // Only `thread_` uses these.
   const UniqueFd epoll_{epoll_create1(EPOLL_CLOEXEC)};
-  const std::shared_ptr<SSL_CTX> tls_;
   std::vector<UniqueFd> listeners_;
   bool clients_wait_ = false;
 

@@ -20,7 +20,8 @@ namespace lockstep {
 
 // A request's line and headers together.
 inline constexpr int64_t kMaxHttpHeadBytes = 32 << 10;
-// Above what the engine queues and runs. Fewer, if the system allows too few open files.
+// Above what the engine queues and runs. Fewer, if the system allows too few open files or the
+// QueueBudget could not hold them.
 inline constexpr int kMaxHttpConnections = 8192;
 
 // Finish answers 200 with its message as the body. Fail answers in the route's ErrorFormat.

@@ -2,6 +2,7 @@
 
 #include <boost/beast/http/basic_parser.hpp>
 #include <boost/beast/http/status.hpp>
+#include <utility>
 
 #include <absl/strings/match.h>
 #include <absl/time/clock.h>
@@ -117,10 +118,45 @@ class BeastParser final : public RequestParser, http::basic_parser<true> {
 
 std::unique_ptr<RequestParser> RequestParser::Create() { return std::make_unique<BeastParser>(); }
 
-std::string BeginResponseHead(int status) {
-  return absl::StrCat(
+AnswerFramer::AnswerFramer(const RequestHead& request, std::string headers)
+    : headers_(std::move(headers)),
+      keeps_alive_(request.keep_alive),
+      is_http_1_0_(request.is_http_1_0),
+      omits_body_(request.method == "HEAD") {}
+
+absl::Cord AnswerFramer::Head(int status, absl::string_view headers) {
+  const absl::string_view connection = !keeps_alive_  ? "Connection: close\r\n"
+                                       : is_http_1_0_ ? "Connection: keep-alive\r\n"
+                                                      : "";
+  return absl::Cord(absl::StrCat(
       "HTTP/1.1 ", status, " ", View(http::obsolete_reason(http::int_to_status(status))), "\r\n",
-      absl::FormatTime("Date: %a, %d %b %Y %H:%M:%S GMT\r\n", absl::Now(), absl::UTCTimeZone()));
+      absl::FormatTime("Date: %a, %d %b %Y %H:%M:%S GMT\r\n", absl::Now(), absl::UTCTimeZone()),
+      headers, std::exchange(headers_, {}), connection, "\r\n"));
+}
+
+absl::Cord AnswerFramer::Whole(int status, absl::string_view content_type, absl::Cord body) {
+  absl::Cord bytes = Head(status, absl::StrCat("Content-Type: ", content_type,
+                                               "\r\nContent-Length: ", body.size(), "\r\n"));
+  if (!omits_body_) bytes.Append(std::move(body));
+  return bytes;
+}
+
+absl::Cord AnswerFramer::Events(absl::Cord events, bool are_last) {
+  const bool chunked = !is_http_1_0_;
+  absl::Cord bytes;
+  if (!std::exchange(stream_begun_, true)) {
+    if (!chunked) MakeLast();  // Closing is then what ends the stream.
+    bytes = Head(200, absl::StrCat("Content-Type: text/event-stream; charset=utf-8\r\n"
+                                   "Cache-Control: no-cache\r\nX-Accel-Buffering: no\r\n",
+                                   chunked ? "Transfer-Encoding: chunked\r\n" : ""));
+  }
+  if (omits_body_) return bytes;
+  const bool is_chunk = chunked && !events.empty();  // An empty one would end the stream.
+  if (is_chunk) bytes.Append(absl::StrCat(absl::Hex(events.size()), "\r\n"));
+  bytes.Append(std::move(events));
+  if (is_chunk) bytes.Append("\r\n");
+  if (chunked && are_last) bytes.Append("0\r\n\r\n");
+  return bytes;
 }
 
 }  // namespace lockstep

@@ -7,6 +7,7 @@
 #include <string>
 
 #include <absl/status/statusor.h>
+#include <absl/strings/cord.h>
 #include <absl/strings/string_view.h>
 
 namespace lockstep {
@@ -48,7 +49,29 @@ class RequestParser {
   virtual int64_t head_bytes() const = 0;
 };
 
-// The status line and the date, each with its line end.
-std::string BeginResponseHead(int status);
+// Turns the answer to one request into bytes: one whole body, or a stream of events.
+class AnswerFramer {
+ public:
+  AnswerFramer() = default;
+
+  // `headers` go out with the answer, each with its line end.
+  AnswerFramer(const RequestHead& request, std::string headers);
+
+  // Whether another request may follow on the connection.
+  bool keeps_alive() const { return keeps_alive_; }
+  void MakeLast() { keeps_alive_ = false; }
+
+  absl::Cord Whole(int status, absl::string_view content_type, absl::Cord body);
+  absl::Cord Events(absl::Cord events, bool are_last);
+
+ private:
+  absl::Cord Head(int status, absl::string_view headers);
+
+  std::string headers_;
+  bool keeps_alive_ = false;
+  bool is_http_1_0_ = false;
+  bool omits_body_ = false;
+  bool stream_begun_ = false;
+};
 
 }  // namespace lockstep
