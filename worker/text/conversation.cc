@@ -98,7 +98,8 @@ absl::Status CheckFunction(const Field& holder) {
     return InvalidField(absl::StrCat(holder.path, ".function"), " must be an object with a name");
   }
   const auto name = function->find("name");
-  if (name == function->end() || !name->is_string() || *name == "") {
+  if (name == function->end() || !name->is_string() ||
+      name->get_ref<const std::string&>().empty()) {
     return InvalidField(absl::StrCat(holder.path, ".function.name"),
                         " must be a string that is not empty");
   }
