@@ -1,6 +1,8 @@
 // The `lockstep` command.
 
 #include <iostream>
+#include <map>
+#include <string>
 
 #include <CLI/CLI.hpp>
 
@@ -8,7 +10,7 @@
 #include "launcher/subcommands.h"
 #include "worker/base/logging.h"
 #include "worker/base/status.h"
-#include "worker/flags.h"
+#include "worker/flags/command_line.h"
 
 namespace lockstep {
 namespace {
@@ -30,44 +32,38 @@ void AddPlanFlags(CLI::App& command, PlanOptions& options) {
 int Main(int argc, char** argv) {
   CLI::App app("A tensor-parallel server for large language models.", "lockstep");
   app.require_subcommand(0, 1);
-  JobOptions job;
+  Launch launch;
   GenerateOptions request;
   PlanOptions plan_options;
   Command chosen;
-  const auto add = [&](const char* name, const char* help, const auto& action) -> CLI::App& {
-    CLI::App* command = app.add_subcommand(name, help);
-    return *command->callback(
-        [&chosen, command, action] { chosen = [=] { return action(FlagsToForward(*command)); }; });
+  std::map<std::string, Scope> job_commands;
+  const auto add = [&](const char* name, Scope scope, const char* help, const Command& action) {
+    job_commands[name] = scope;
+    return app.add_subcommand(name, help)->callback([&chosen, action] { chosen = action; });
   };
 
-  CLI::App& run = add("run", "Start a model, answer one prompt, and stop",
-                      [&](const auto& flags) { return Run({job, flags}, request); });
-  AddEngineFlags(run, job);
-  AddGenerateFlags(run, request);
-
-  CLI::App& serve = add("serve", "Serve a model over gRPC",
-                        [&](const auto& flags) { return Serve({job, flags}); });
-  AddEngineFlags(serve, job);
-  AddServerFlags(serve, job.server);
-
-  CLI::App& plan = add("plan", "Show where each rank's memory would go, from config.json alone",
-                       [&](const auto& /*flags*/) { return Plan(job, plan_options); });
-  AddEngineFlags(plan, job);
-  AddServerFlags(plan, job.server);  // So that a command line of `serve` can be planned as it is.
-  AddPlanFlags(plan, plan_options);
-
-  AddModelFlags(add("download", "Fetch a model into the cache, and print its folder",
-                    [&](const auto& /*flags*/) { return Download(job.source); }),
-                job.source);
+  AddGenerateFlags(*add("run", Scope::kEngine, "Start a model, answer one prompt, and stop",
+                        [&] { return Run(launch, request); }),
+                   request);
+  add("serve", Scope::kServer, "Serve a model over HTTP and gRPC", [&] { return Serve(launch); });
+  // With the server's flags, so that a command line of `serve` can be planned as it is.
+  AddPlanFlags(
+      *add("plan", Scope::kServer, "Show where each rank's memory would go, from config.json alone",
+           [&] { return Plan(launch, plan_options); }),
+      plan_options);
+  add("download", Scope::kModel, "Fetch a model into the cache, and print its folder",
+      [&] { return Download(launch.options.source); });
   AddClientCommands(app, chosen);
 
-  if (const auto exit_code = ParseCommandLine(app, argc, argv)) return *exit_code;
+  if (const auto exit_code = ParseCommandLine(app, job_commands, argc, argv, launch)) {
+    return *exit_code;
+  }
   if (!chosen) {
     std::cerr << app.help();
     return 2;
   }
   StartLogging(argv[0]);
-  const absl::Status status = chosen();
+  const absl::Status status = InUsersTerms(chosen(), launch);
   if (!status.ok()) std::cerr << absl::StrCat("lockstep: ", status.message(), "\n");
   return ExitCode(status);
 }

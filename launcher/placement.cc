@@ -24,6 +24,14 @@ absl::StatusOr<ModelConfig> FetchConfig(const JobOptions& options) {
   return config;
 }
 
+absl::StatusOr<int> ChooseNumRanks(const JobOptions& options, const ModelConfig& config,
+                                   const Machine& machine) {
+  if (options.num_ranks) return *options.num_ranks;
+  if (options.sharded != true) return DefaultNumRanks(config, options.engine, machine);
+  if (machine.gpus.size() > 1) return machine.gpus.size();
+  return InvalidArgument("--sharded takes every GPU, and there are not several; add --num-shard");
+}
+
 }  // namespace
 
 Machine HostMachine(std::span<const HostGpu> gpus) {
@@ -38,8 +46,7 @@ absl::StatusOr<Placement> Place(const JobOptions& options, const Machine& machin
   engine.device = machine.device();
   RETURN_IF_ERROR(CheckOptions(engine));
   ASSIGN_OR_RETURN(const ModelConfig config, FetchConfig(options));
-  const int num_ranks =
-      options.num_ranks ? *options.num_ranks : DefaultNumRanks(config, engine, machine);
+  ASSIGN_OR_RETURN(const int num_ranks, ChooseNumRanks(options, config, machine));
   ASSIGN_OR_RETURN(Draft draft,
                    DraftJob(config, engine, machine.Divide(num_ranks, engine.threads)));
   if (machine.GpusLacking(num_ranks) > 0) {
@@ -60,7 +67,7 @@ absl::StatusOr<int> CheckLaunch(const JobOptions& options) {
   ASSIGN_OR_RETURN(const Placement placement, Place(options, HostMachine(gpus)));
   if (!placement.draft.fits()) return Refusal(placement.draft, placement.suggestions);
   const int num_ranks = static_cast<int>(placement.draft.job.ranks.size());
-  LOG_IF(INFO, !options.num_ranks && num_ranks > 1)
+  LOG_IF(INFO, !options.num_ranks && !options.sharded && num_ranks > 1)
       << "taking " << num_ranks << " GPUs, the fewest that fit; -np chooses another number";
   return num_ranks;
 }

@@ -7,7 +7,7 @@
 #include <absl/status/statusor.h>
 
 #include "launcher/host_gpus.h"
-#include "worker/flags.h"
+#include "worker/flags/job_options.h"
 #include "worker/plan/draft.h"
 #include "worker/plan/machine.h"
 #include "worker/plan/suggestions.h"

@@ -180,7 +180,8 @@ std::string ComparisonTable(std::span<const Alternative> alternatives, const Tar
 
 }  // namespace
 
-absl::Status Plan(JobOptions job, const PlanOptions& options) {
+absl::Status Plan(const Launch& launch, const PlanOptions& options) {
+  JobOptions job = launch.options;
   ASSIGN_OR_RETURN(const Target target, ChooseTarget(options, job));
   ASSIGN_OR_RETURN(Placement placement, Place(job, target.machine));
   for (Suggestion& suggestion : placement.suggestions) Relist(target, suggestion);
@@ -189,6 +190,7 @@ absl::Status Plan(JobOptions job, const PlanOptions& options) {
     const absl::Status card = FindGpuCard(target.DeviceName(rank)).status();
     if (absl::IsUnimplemented(card)) return card;
   }
+  LogNotes(launch);
   std::vector<Alternative> alternatives;
   if (options.compare) {
     ASSIGN_OR_RETURN(alternatives, PlanEachFormat(job, target));

@@ -15,7 +15,7 @@ absl::Status Run(Launch launch, const GenerateOptions& request) {
   std::jthread client;
   const absl::Status job = SuperviseJob(launch, [&](const Addresses& addresses) {
     client = std::jthread([&, address = addresses.grpc] {
-      answer = Generate(address, request);
+      answer = Generate({.address = address}, request);
       if (!absl::IsUnavailable(answer)) StopJob();
     });
   });

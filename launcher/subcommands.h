@@ -22,7 +22,7 @@ struct PlanOptions {
 
 absl::Status Serve(const Launch& launch);
 absl::Status Run(Launch launch, const GenerateOptions& request);
-absl::Status Plan(JobOptions job, const PlanOptions& options);
+absl::Status Plan(const Launch& launch, const PlanOptions& options);
 absl::Status Download(const ModelSource& source);
 
 }  // namespace lockstep

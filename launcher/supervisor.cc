@@ -115,12 +115,16 @@ class Supervisor {
 absl::Status SuperviseJob(const Launch& launch, OnReady on_ready) {
   const JobOptions& options = launch.options;
   ASSIGN_OR_RETURN(const int num_ranks, CheckLaunch(options));
+  ASSIGN_OR_RETURN(const std::filesystem::path tokenizer, FetchTokenizer(options));
   ASSIGN_OR_RETURN(const std::filesystem::path folder, FetchModel(options, num_ranks));
+  LogNotes(launch);
+  WarnIfExposed(options.server.listen);
 
-  // The workers get the folder, so they need no network.
+  // The workers get the folders, so they need no network.
   std::vector<std::string> arguments = {absolute(folder), "--supervised",
                                         "--model-as-typed=" + options.source.model};
   arguments.insert(arguments.end(), launch.worker_flags.begin(), launch.worker_flags.end());
+  if (!tokenizer.empty()) arguments.push_back("--tokenizer=" + absolute(tokenizer).string());
   const int orders_fd = OrdersFromSignals().read_end.get();
   ASSIGN_OR_RETURN(Mpirun mpirun, Mpirun::Start(num_ranks, arguments));
   return Supervisor(std::move(mpirun), options.server, std::move(on_ready)).Run(orders_fd);

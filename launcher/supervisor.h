@@ -1,20 +1,13 @@
 #pragma once
 
 #include <functional>
-#include <string>
-#include <vector>
 
 #include <absl/status/status.h>
 
 #include "worker/cluster/launcher_channel.h"
-#include "worker/flags.h"
+#include "worker/flags/launch.h"
 
 namespace lockstep {
-
-struct Launch {
-  JobOptions options;
-  std::vector<std::string> worker_flags;
-};
 
 using OnReady = std::function<void(const Addresses&)>;
 

@@ -1,17 +1,11 @@
 # From the bottom up: a folder may include only those before it.
 foreach(folder base checkpoint checkpoint/hub text/jinja text plan cluster scheduler backend model
-               engine api)
+               engine api flags)
   add_subdirectory(${folder})
 endforeach()
 
 # What the launcher shares with the workers.
-lockstep_library(job_options
-  SOURCES fetch_model.cc flags.cc
-  PUBLIC lockstep::hub lockstep::plan
-  PRIVATE lockstep::text CLI11::CLI11)
-set_source_files_properties(flags.cc PROPERTIES
-  COMPILE_DEFINITIONS LOCKSTEP_VERSION="${PROJECT_VERSION}"
-  COMPILE_OPTIONS -O0)  # CLI11 runs once, and takes long to optimize.
+lockstep_library(job_options SOURCES fetch_model.cc PUBLIC lockstep::flags PRIVATE lockstep::text)
 
 add_executable(lockstep-worker leader.cc main.cc)
 target_link_libraries(lockstep-worker

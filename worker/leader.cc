@@ -60,6 +60,7 @@ absl::Status Leader::Prepare(const std::filesystem::path& folder) {
 }
 
 absl::Status Leader::Serve(Rank& rank) {
+  model_->LogChatSupport();
   Coordinator coordinator(rank);
   server_->Serve(*model_, coordinator);
   const int orders_fd = options_.supervised ? STDIN_FILENO : OrdersFromSignals().read_end.get();

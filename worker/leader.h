@@ -11,7 +11,7 @@
 #include "worker/api/served_model.h"
 #include "worker/engine/coordinator.h"
 #include "worker/engine/rank.h"
-#include "worker/flags.h"
+#include "worker/flags/job_options.h"
 
 namespace lockstep {
 

@@ -10,39 +10,40 @@
 #include "worker/cluster/mpi_world.h"
 #include "worker/engine/rank.h"
 #include "worker/fetch_model.h"
-#include "worker/flags.h"
+#include "worker/flags/command_line.h"
 #include "worker/leader.h"
 
 namespace lockstep {
 namespace {
 
 // Collective: all ranks succeed, or all get the same error.
-absl::StatusOr<std::unique_ptr<Rank>> Start(World& world, const JobOptions& options,
-                                            Leader& leader) {
+absl::StatusOr<std::unique_ptr<Rank>> Start(World& world, JobOptions& options, Leader& leader) {
   if (options.num_ranks && *options.num_ranks != world.size()) {
     return InvalidArgument("--tensor-parallel-size is ", *options.num_ranks, ", but this job has ",
                            world.size(), " ranks; use `lockstep serve`, or `mpirun -np ",
                            *options.num_ranks, " lockstep-worker`");
   }
+  ASSIGN_OR_RETURN(options.server.model.tokenizer_folder, world.Agree(FetchTokenizer(options)));
   ASSIGN_OR_RETURN(const std::filesystem::path folder,
                    world.Agree(FetchModel(options, world.size())));
   RETURN_IF_ERROR(world.Agree(world.rank() == 0 ? leader.Prepare(folder) : absl::OkStatus()));
   return Rank::Load(world, folder, options.engine);
 }
 
-void ReportFailure(const absl::Status& failure, const JobOptions& options) {
-  if (options.supervised) {
+void ReportFailure(const absl::Status& failure, const Launch& launch) {
+  if (launch.options.supervised) {
     std::cout << EncodeReport(failure) << std::flush;
   } else {
-    std::cerr << absl::StrCat("lockstep-worker: ", failure.message(), "\n");
+    std::cerr << absl::StrCat("lockstep-worker: ", InUsersTerms(failure, launch).message(), "\n");
   }
 }
 
 // After a failure it exits without the usual clean-up, which could wait for ever on a stuck GPU.
 int Main(int argc, char** argv) {
   ConfigureHeap();
-  JobOptions options;
-  if (const auto exit_code = ParseWorkerCommandLine(argc, argv, options)) return *exit_code;
+  Launch launch;
+  JobOptions& options = launch.options;
+  if (const auto exit_code = ParseWorkerCommandLine(argc, argv, launch)) return *exit_code;
   StartLogging(argv[0]);
   std::unique_ptr<World> world = JoinWorld();
   const HeapTrimmer trimmer;
@@ -51,15 +52,19 @@ int Main(int argc, char** argv) {
 
   const absl::StatusOr<std::unique_ptr<Rank>> rank = Start(*world, options, leader);
   if (!rank.ok()) {
-    if (leads) ReportFailure(rank.status(), options);
+    if (leads) ReportFailure(rank.status(), launch);
     world.reset();
     // The launcher has the report, and any other exit code makes mpirun bury it under a banner.
     std::_Exit(options.supervised ? 0 : ExitCode(rank.status()));
   }
 
+  if (leads && !options.supervised) {
+    LogNotes(launch);
+    WarnIfExposed(options.server.listen);
+  }
   if (const absl::Status status = leads ? leader.Serve(**rank) : (*rank)->Follow(); !status.ok()) {
     // Only this rank knows. Leaving without MPI's goodbye makes mpirun end the others.
-    ReportFailure(WithContext(absl::StrCat("rank ", world->rank()), status), options);
+    ReportFailure(WithContext(absl::StrCat("rank ", world->rank()), status), launch);
     std::_Exit(1);
   }
   return 0;

@@ -96,12 +96,12 @@ BenchReport Summarize(std::span<const StreamTiming> streams, int concurrency) {
   return report;
 }
 
-absl::Status Bench(const std::string& address, const BenchOptions& options) {
+absl::Status Bench(const ServerAccess& access, const BenchOptions& options) {
   if (options.concurrency > kMaxConcurrency) {
     return InvalidArgument("--concurrency is ", options.concurrency, "; the most is ",
                            kMaxConcurrency);
   }
-  ASSIGN_OR_RETURN(const auto client, Client::Create(address));
+  ASSIGN_OR_RETURN(const auto client, Client::Create(access));
   ASSIGN_OR_RETURN(const v1::GetStatusResponse server, client->GetStatus());
   if (options.prompt_tokens > server.max_model_len() - options.output_tokens) {
     return InvalidArgument("--prompt-tokens ", options.prompt_tokens, " and --output-tokens ",

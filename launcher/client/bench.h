@@ -9,6 +9,8 @@
 
 #include <absl/status/status.h>
 
+#include "launcher/client/server_access.h"
+
 namespace lockstep {
 
 struct BenchOptions {
@@ -56,6 +58,6 @@ BenchReport Summarize(std::span<const StreamTiming> streams, int concurrency);
 
 // Sends greedy requests of random token ids, after one that warms the server up, and prints the
 // report.
-absl::Status Bench(const std::string& address, const BenchOptions& options);
+absl::Status Bench(const ServerAccess& access, const BenchOptions& options);
 
 }  // namespace lockstep

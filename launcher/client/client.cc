@@ -5,12 +5,16 @@
 #include <cstdint>
 #include <list>
 
+#include <absl/strings/ascii.h>
 #include <absl/strings/escaping.h>
+#include <absl/strings/match.h>
 #include <absl/strings/numbers.h>
 #include <glog/logging.h>
 #include <grpcpp/create_channel.h>
+#include <grpcpp/security/credentials.h>
 
 #include "lockstep/v1/generate.grpc.pb.h"
+#include "worker/base/file.h"
 #include "worker/base/status.h"
 
 namespace lockstep {
@@ -20,7 +24,58 @@ constexpr int kConnectTimeoutMs = 5000;
 constexpr int kKeepaliveMs = 20000;
 constexpr std::chrono::seconds kStatusTimeout(30);
 
-std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
+using Credentials = std::shared_ptr<grpc::ChannelCredentials>;
+
+// Accepts one certificate. An endpoint file has the address that a server listens on, which is
+// seldom the name that its certificate was issued for.
+class PinnedVerifier final : public grpc::experimental::ExternalCertificateVerifier {
+ public:
+  explicit PinnedVerifier(absl::string_view pem) : pem_(WithoutSpace(pem)) {}
+
+  bool Verify(grpc::experimental::TlsCustomVerificationCheckRequest* request,
+              std::function<void(grpc::Status)> /*callback*/, grpc::Status* verdict) override {
+    const grpc::string_ref offered = request->peer_cert();
+    if (offered.empty() ||
+        !absl::StrContains(pem_, WithoutSpace({offered.data(), offered.size()}))) {
+      *verdict = {grpc::StatusCode::UNAUTHENTICATED, "not the endpoint file's certificate"};
+    }
+    return true;  // The verdict is in.
+  }
+
+  void Cancel(grpc::experimental::TlsCustomVerificationCheckRequest* /*request*/) override {}
+
+ private:
+  static std::string WithoutSpace(absl::string_view pem) {
+    std::string text(pem);
+    std::erase_if(text, absl::ascii_isspace);
+    return text;
+  }
+
+  const std::string pem_;
+};
+
+absl::StatusOr<Credentials> ChooseCredentials(const ServerAccess& server) {
+  const std::string& file =
+      server.ca_file.empty() ? server.pinned_certificate_file : server.ca_file;
+  if (file.empty()) return grpc::InsecureChannelCredentials();
+  ASSIGN_OR_RETURN(const std::string pem, ReadTextFile(file));
+  if (!absl::StrContains(pem, "-----BEGIN CERTIFICATE-----")) {
+    return InvalidArgument(file, " holds no certificate; name a PEM file");
+  }
+  if (!server.ca_file.empty()) return grpc::SslCredentials({.pem_root_certs = pem});
+
+  namespace tls = grpc::experimental;
+  tls::TlsChannelCredentialsOptions options;
+  options.set_certificate_provider(std::make_shared<tls::StaticDataCertificateProvider>(pem));
+  options.watch_root_certs();  // Or it would need the system's, which may be missing.
+  options.set_verify_server_certs(false);
+  options.set_check_call_host(false);
+  options.set_certificate_verifier(tls::ExternalCertificateVerifier::Create<PinnedVerifier>(pem));
+  return tls::TlsCredentials(options);
+}
+
+std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address,
+                                           const Credentials& credentials) {
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(-1);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
@@ -31,8 +86,7 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   // Bandwidth probes would wake the server between its steps, for streams of a few bytes.
   arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
-  return grpc::CreateCustomChannel("dns:///" + address, grpc::InsecureChannelCredentials(),
-                                   arguments);
+  return grpc::CreateCustomChannel("dns:///" + address, credentials, arguments);
 }
 
 // One call of GenerateStream. It has one operation under way at any time, and is that one's tag.
@@ -49,11 +103,12 @@ struct OpenStream {
 
 class GrpcClient final : public Client {
  public:
-  explicit GrpcClient(const std::string& address)
-      : address_(address), channel_(OpenChannel(address)), stub_(channel_) {}
+  GrpcClient(const ServerAccess& server, const Credentials& credentials)
+      : server_(server), channel_(OpenChannel(server.address, credentials)), stub_(channel_) {}
 
   absl::StatusOr<v1::GetStatusResponse> GetStatus() override {
     grpc::ClientContext context;
+    Authorize(context);
     context.set_deadline(std::chrono::system_clock::now() + kStatusTimeout);
     v1::GetStatusResponse response;
     RETURN_IF_ERROR(Explain(stub_.GetStatus(&context, {}, &response)));
@@ -62,6 +117,7 @@ class GrpcClient final : public Client {
 
   absl::StatusOr<v1::GenerateResponse> Generate(const v1::GenerateRequest& request) override {
     grpc::ClientContext context;
+    Authorize(context);
     v1::GenerateResponse response;
     RETURN_IF_ERROR(Explain(stub_.Generate(&context, request, &response)));
     return response;
@@ -83,6 +139,7 @@ class GrpcClient final : public Client {
       while (result.ok() && num_started < count && std::ssize(streams) < concurrency) {
         OpenStream& stream = streams.emplace_back();
         stream.index = num_started++;
+        Authorize(stream.context);
         stream.reader =
             stub_.AsyncGenerateStream(&stream.context, make_request(stream.index), &queue, &stream);
       }
@@ -109,21 +166,42 @@ class GrpcClient final : public Client {
   }
 
  private:
+  void Authorize(grpc::ClientContext& context) const {
+    if (!server_.api_key.empty()) context.AddMetadata("authorization", "Bearer " + server_.api_key);
+  }
+
   // Passes the server's own errors on, and rewords those that gRPC made.
   absl::Status Explain(const grpc::Status& status) {
     if (status.error_code() == grpc::StatusCode::UNAVAILABLE &&
         channel_->GetState(/*try_to_connect=*/false) != GRPC_CHANNEL_READY) {
       VLOG(1) << status.error_message();
       return absl::UnavailableError(
-          reached_ ? absl::StrCat("the server at ", address_, " went away; its log may say why")
-                   : absl::StrCat("cannot reach a server at ", address_,
-                                  "; start one with `lockstep serve`, or check the address"));
+          reached_
+              ? absl::StrCat("the server at ", server_.address, " went away; its log may say why")
+              : absl::StrCat("cannot reach a server at ", server_.address, "; ",
+                             WayToReach(status.error_message())));
     }
     reached_ = true;
+    if (status.error_code() == grpc::StatusCode::UNAUTHENTICATED) {
+      return absl::PermissionDeniedError(
+          absl::StrCat("the server at ", server_.address,
+                       server_.api_key.empty() ? " needs a key" : " does not accept this key",
+                       "; give its key with --api-key or LOCKSTEP_API_KEY"));
+    }
     return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
   }
 
-  const std::string address_;
+  const char* WayToReach(const std::string& reason) const {
+    if (absl::StrContains(reason, "Connection refused")) {
+      return "start one with `lockstep serve`, or check the address";
+    }
+    if (server_.ca_file.empty() && server_.pinned_certificate_file.empty()) {
+      return "check the address, and give --ssl-ca-certs if it uses TLS";
+    }
+    return "check the address, that it uses TLS, and that its certificate is trusted for that host";
+  }
+
+  const ServerAccess server_;
   const std::shared_ptr<grpc::Channel> channel_;
   v1::GenerateService::Stub stub_;
   bool reached_ = false;
@@ -139,14 +217,18 @@ bool IsHostAndPort(absl::string_view address) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Client>> Client::Create(const std::string& address) {
-  if (!IsHostAndPort(address)) {
-    return InvalidArgument("the server's address \"", absl::CHexEscape(address),
+absl::StatusOr<std::unique_ptr<Client>> Client::Create(const ServerAccess& server) {
+  if (!std::ranges::all_of(server.api_key, absl::ascii_isprint)) {
+    return InvalidArgument("the API key travels in a header, so it must be printable ASCII");
+  }
+  if (!IsHostAndPort(server.address)) {
+    return InvalidArgument("the server's address \"", absl::CHexEscape(server.address),
                            "\" is not HOST:PORT, such as 127.0.0.1:50051 or [::1]:50051");
   }
   // Whatever matters comes back as a status.
   gpr_set_log_function([](gpr_log_func_args* entry) { VLOG(1) << "gRPC: " << entry->message; });
-  return std::make_unique<GrpcClient>(address);
+  ASSIGN_OR_RETURN(const Credentials credentials, ChooseCredentials(server));
+  return std::make_unique<GrpcClient>(server, credentials);
 }
 
 }  // namespace lockstep

@@ -1,11 +1,11 @@
 #pragma once
 
 #include <memory>
-#include <string>
 
 #include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 
+#include "launcher/client/server_access.h"
 #include "lockstep/v1/generate.pb.h"
 
 namespace lockstep {
@@ -17,9 +17,9 @@ class Client {
   using RequestMaker = absl::FunctionRef<v1::GenerateRequest(int index)>;
   using PieceHandler = absl::FunctionRef<absl::Status(int index, const v1::GenerateResponse&)>;
 
-  // `address` is HOST:PORT. The first call connects, always directly: proxy variables are for the
-  // web, and would swallow loopback traffic.
-  static absl::StatusOr<std::unique_ptr<Client>> Create(const std::string& address);
+  // The first call connects, always directly: proxy variables are for the web, and would swallow
+  // loopback traffic.
+  static absl::StatusOr<std::unique_ptr<Client>> Create(const ServerAccess& server);
 
   virtual ~Client() = default;
 

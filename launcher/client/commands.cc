@@ -1,11 +1,13 @@
 #include "launcher/client/commands.h"
 
+#include <cstdlib>
 #include <limits>
 #include <memory>
 #include <optional>
 #include <string>
 
 #include <CLI/CLI.hpp>
+#include <absl/strings/ascii.h>
 
 #include "launcher/client/bench.h"
 #include "launcher/client/client.h"
@@ -60,38 +62,73 @@ void AddStatusFlags(CLI::App& command, StatusOptions& options) {
   command.add_flag("--json", options.json, "Print one JSON object");
 }
 
-absl::Status ShowStatus(const std::string& address, const StatusOptions& options) {
-  ASSIGN_OR_RETURN(const auto client, Client::Create(address));
+absl::Status ShowStatus(const ServerAccess& access, const StatusOptions& options) {
+  ASSIGN_OR_RETURN(const auto client, Client::Create(access));
   ASSIGN_OR_RETURN(const v1::GetStatusResponse status, client->GetStatus());
   return Print(options.json ? StatusJson(status) : StatusTable(status));
+}
+
+struct AccessFlags {
+  std::string server = "127.0.0.1:50051";
+  std::optional<std::string> endpoint_file;
+  std::string api_key;
+  std::string ca_file;
+};
+
+void AddAccessFlags(CLI::App& command, AccessFlags& flags) {
+  CLI::Option* server = command.add_option("--server", flags.server, "The server's gRPC address")
+                            ->type_name("HOST:PORT")
+                            ->capture_default_str();
+  command
+      .add_option("--endpoint-file", flags.endpoint_file,
+                  "Read it, with any key and certificate, from a file of `serve`")
+      ->type_name("FILE")
+      ->excludes(server);
+  command.add_option("--api-key", flags.api_key, "The server's key (default: LOCKSTEP_API_KEY)")
+      ->type_name("KEY");
+  command.add_option("--ssl-ca-certs", flags.ca_file, "Use TLS, and trust these PEM certificates")
+      ->type_name("FILE");
+}
+
+// The first line that has any text, since a server's variable may hold several keys.
+std::string FirstKey(absl::string_view text) {
+  text = absl::StripAsciiWhitespace(text);
+  return std::string(absl::StripTrailingAsciiWhitespace(text.substr(0, text.find('\n'))));
+}
+
+absl::StatusOr<ServerAccess> ChooseAccess(const AccessFlags& flags) {
+  ServerAccess access = {.address = flags.server};
+  if (flags.endpoint_file) {
+    ASSIGN_OR_RETURN(access, ReadEndpointFile(*flags.endpoint_file));
+  }
+  access.ca_file = flags.ca_file;
+  if (!flags.api_key.empty()) access.api_key = FirstKey(flags.api_key);
+  // Not API_KEY, which a server reads too: on a client it may well be another service's secret.
+  for (const char* name : {"LOCKSTEP_API_KEY", "VLLM_API_KEY"}) {
+    if (access.api_key.empty())
+      access.api_key = FirstKey(absl::NullSafeStringView(std::getenv(name)));
+  }
+  return access;
 }
 
 template <typename Options>
 void AddClientCommand(CLI::App& app, Command& chosen, const char* name, const char* help,
                       void (*add_flags)(CLI::App&, Options&),
-                      absl::Status (*run)(const std::string& address, const Options&)) {
+                      absl::Status (*run)(const ServerAccess& access, const Options&)) {
   struct Flags {
-    std::string server = "127.0.0.1:50051";
-    std::optional<std::string> endpoint_file;
+    AccessFlags access;
     Options options;
   };
   const auto flags = std::make_shared<Flags>();
 
   CLI::App& command = *app.add_subcommand(name, help);
-  CLI::Option* server = command.add_option("--server", flags->server, "The server's gRPC address")
-                            ->type_name("HOST:PORT")
-                            ->capture_default_str();
-  command.add_option("--endpoint-file", flags->endpoint_file, "Read it from a file of `serve`")
-      ->type_name("FILE")
-      ->excludes(server);
+  AddAccessFlags(command, flags->access);
   add_flags(command, flags->options);
 
   command.callback([&chosen, flags, run] {
     chosen = [flags, run]() -> absl::Status {
-      if (flags->endpoint_file) {
-        ASSIGN_OR_RETURN(flags->server, ReadGrpcEndpoint(*flags->endpoint_file));
-      }
-      return run(flags->server, flags->options);
+      ASSIGN_OR_RETURN(const ServerAccess access, ChooseAccess(flags->access));
+      return run(access, flags->options);
     };
   });
 }

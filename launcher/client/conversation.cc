@@ -108,9 +108,9 @@ absl::Status CheckGenerateOptions(const GenerateOptions& options) {
   return CheckChatOptions(options.chat);
 }
 
-absl::Status Generate(const std::string& address, const GenerateOptions& options) {
+absl::Status Generate(const ServerAccess& access, const GenerateOptions& options) {
   RETURN_IF_ERROR(CheckGenerateOptions(options));
-  ASSIGN_OR_RETURN(const auto client, Client::Create(address));
+  ASSIGN_OR_RETURN(const auto client, Client::Create(access));
 
   v1::GenerateRequest request = StartRequest(options.chat);
   if (options.raw) {
@@ -126,9 +126,9 @@ absl::Status Generate(const std::string& address, const GenerateOptions& options
   return Print(AnswerJson(answer));
 }
 
-absl::Status Chat(const std::string& address, const ChatOptions& options) {
+absl::Status Chat(const ServerAccess& access, const ChatOptions& options) {
   RETURN_IF_ERROR(CheckChatOptions(options));
-  ASSIGN_OR_RETURN(const auto client, Client::Create(address));
+  ASSIGN_OR_RETURN(const auto client, Client::Create(access));
   RETURN_IF_ERROR(CheckSupportsChat(*client, "use `lockstep generate --raw`"));
 
   v1::GenerateRequest history = StartRequest(options);

@@ -8,6 +8,8 @@
 
 #include <absl/status/status.h>
 
+#include "launcher/client/server_access.h"
+
 namespace lockstep {
 
 // What is unset is left to the server.
@@ -40,11 +42,11 @@ struct GenerateOptions {
 // Finds the mistakes that need no server to find. Generate starts with this.
 absl::Status CheckGenerateOptions(const GenerateOptions& options);
 
-// One answer from the server at `address`, which is HOST:PORT.
-absl::Status Generate(const std::string& address, const GenerateOptions& options);
+// One answer from a server.
+absl::Status Generate(const ServerAccess& access, const GenerateOptions& options);
 
 // A turn for each line of stdin, up to its end. A turn that is refused is reported on stderr and
 // forgotten, and the conversation goes on.
-absl::Status Chat(const std::string& address, const ChatOptions& options);
+absl::Status Chat(const ServerAccess& access, const ChatOptions& options);
 
 }  // namespace lockstep

@@ -64,13 +64,19 @@ Json ToJson(const std::optional<Spread>& spread) {
 
 }  // namespace
 
-absl::StatusOr<std::string> ReadGrpcEndpoint(const std::string& path) {
+absl::StatusOr<ServerAccess> ReadEndpointFile(const std::string& path) {
   ASSIGN_OR_RETURN(const Json endpoint, ReadJsonObject(path));
   const auto address = endpoint.find("grpc");
   if (address == endpoint.end() || !address->is_string()) {
     return InvalidArgument(path, " has no \"grpc\" address; name the --endpoint-file of `serve`");
   }
-  return address->get<std::string>();
+  const auto text = [&](const char* key) {
+    const auto value = endpoint.find(key);
+    return value != endpoint.end() && value->is_string() ? value->get<std::string>() : "";
+  };
+  return ServerAccess{.address = text("grpc"),
+                      .api_key = text("api_key"),
+                      .pinned_certificate_file = text("tls_certificate")};
 }
 
 std::string AnswerJson(const v1::GenerateResponse& answer) {

@@ -7,6 +7,7 @@
 #include <absl/strings/string_view.h>
 
 #include "launcher/client/bench.h"
+#include "launcher/client/server_access.h"
 #include "lockstep/v1/generate.pb.h"
 #include "worker/base/json.h"
 #include "worker/plan/kv_pool.h"
@@ -15,8 +16,8 @@
 
 namespace lockstep {
 
-// The gRPC address in a file that `serve --endpoint-file` wrote.
-absl::StatusOr<std::string> ReadGrpcEndpoint(const std::string& path);
+// The gRPC address, and any key and certificate, in a file that `serve --endpoint-file` wrote.
+absl::StatusOr<ServerAccess> ReadEndpointFile(const std::string& path);
 
 std::string AnswerJson(const v1::GenerateResponse& answer);
 

@@ -15,6 +15,15 @@ def no_gpus():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_launch_variables():
+    """Those that a developer's shell or a CI runner may well have, for ends of its own."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in "PORT", "REVISION", "DTYPE", "API_KEY", "VLLM_API_KEY", "LOCKSTEP_API_KEY":
+            patch.delenv(name, raising=False)
+        yield
+
+
 @pytest.fixture(scope="session")
 def pb(tmp_path_factory):
     """The messages, generated from the published .proto as a user would."""

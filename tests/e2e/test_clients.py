@@ -4,7 +4,9 @@ import json
 import shutil
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 
 from tests.e2e.harness import LOCKSTEP, MODELS, TIMEOUT
@@ -213,3 +215,74 @@ def test_a_bad_address_or_endpoint_file_is_bad_usage(tmp_path):
     assert_fails(lockstep("status", "--endpoint-file", endpoint), 2, str(endpoint))
     endpoint.write_text('{"grpc": 5}')
     assert_fails(lockstep("status", "--endpoint-file", endpoint), 2, '"grpc"')
+
+
+@pytest.fixture(scope="module")
+def certificates(tmp_path_factory):
+    """A folder with ca.pem and host.pem, which it issued for localhost, and their keys."""
+    folder = tmp_path_factory.mktemp("tls")
+    new = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256"
+    for command in (
+        f"{new} -subj /CN=ca -keyout ca.key -out ca.pem",
+        f"{new} -subj /CN=host -keyout host.key -out host.pem -CA ca.pem -CAkey ca.key "
+        "-addext subjectAltName=DNS:localhost",
+    ):
+        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def guarded_port(pb, certificates):
+    """Python's own gRPC server, with TLS. It takes the key "right"."""
+
+    def admit(context):
+        if ("authorization", "Bearer right") not in context.invocation_metadata():
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, "no")
+
+    def get_status(_, context):
+        admit(context)
+        return pb.GetStatusResponse(model="guarded").SerializeToString()
+
+    def generate_stream(_, context):
+        admit(context)
+        yield pb.GenerateResponse(text="guarded").SerializeToString()
+
+    methods = {
+        "GetStatus": grpc.unary_unary_rpc_method_handler(get_status),
+        "GenerateStream": grpc.unary_stream_rpc_method_handler(generate_stream),
+    }
+    service = grpc.method_handlers_generic_handler("lockstep.v1.GenerateService", methods)
+    server = grpc.server(ThreadPoolExecutor(1), [service])
+    identity = [(certificates / name).read_bytes() for name in ("host.key", "host.pem")]
+    port = server.add_secure_port("127.0.0.1:0", grpc.ssl_server_credentials([identity]))
+    server.start()
+    yield port
+    server.stop(0).wait()
+
+
+def test_a_client_sends_its_key_over_tls(guarded_port, certificates, monkeypatch):
+    def status(*flags, host="localhost"):
+        return lockstep("status", "--json", "--server", f"{host}:{guarded_port}", *flags)
+
+    trust = "--ssl-ca-certs", certificates / "ca.pem"
+    assert "guarded" in output(status(*trust, "--api-key", "right"))
+    monkeypatch.setenv("API_KEY", "right")
+    assert_fails(status(*trust), 2, "needs a key")
+    monkeypatch.setenv("LOCKSTEP_API_KEY", "right\n")
+    assert "guarded" in output(status(*trust))
+    assert_fails(status(*trust, "--api-key", "wrong"), 2, "does not accept this key")
+    assert_fails(status(*trust, "--api-key", "naïve"), 2, "printable ASCII")
+    assert_fails(status(*trust, host="127.0.0.1"), 1, "trusted for that host")
+    assert_fails(status(host="127.0.0.1"), 1, "--ssl-ca-certs")
+    assert_fails(status("--ssl-ca-certs", certificates / "ca.key"), 2, "no certificate")
+
+
+def test_an_endpoint_file_brings_the_key_and_pins_the_certificate(guarded_port, certificates):
+    def generate(certificate):
+        file = certificates / "endpoint.json"
+        access = {"api_key": "right", "tls_certificate": str(certificates / certificate)}
+        file.write_text(json.dumps({"grpc": f"127.0.0.1:{guarded_port}", **access}))
+        return lockstep("generate", "--endpoint-file", file, "--raw", "--prompt", "Hi")
+
+    assert output(generate("host.pem")) == "guarded\n"
+    assert_fails(generate("ca.pem"), 1, "certificate")

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <optional>
 #include <string>
 #include <vector>
@@ -45,6 +46,12 @@ struct ModelOverrides {
   std::string template_kwargs;     // A JSON object of defaults for the template's variables.
   std::optional<ToolFormat> tool_format;
   std::optional<ReasoningFormat> reasoning_format;
+
+  std::filesystem::path tokenizer_folder;  // With its chat template. Empty: the model's.
+  // Where the defaults for sampling come from: "auto" is the model, "vllm" is nowhere, and anything
+  // else is a folder.
+  std::string generation_config = "auto";
+  std::string sampling_defaults;  // A JSON object that overrides some of them.
 };
 
 }  // namespace lockstep

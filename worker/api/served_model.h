@@ -21,6 +21,9 @@ struct ServedModel {
                                           const std::string& source,
                                           const ModelOverrides& overrides, bool needs_tokenizer);
 
+  // One line: the parsers that were chosen, or why chat is refused.
+  void LogChatSupport() const;
+
   // All are valid UTF-8.
   std::string source;              // MODEL as it was typed.
   std::vector<std::string> names;  // What clients may call it: the overrides', or else `source`.

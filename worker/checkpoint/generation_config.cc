@@ -57,4 +57,21 @@ absl::StatusOr<GenerationConfig> ReadGenerationConfig(const std::filesystem::pat
   return config;
 }
 
+absl::Status OverrideSampling(GenerationConfig& config, absl::string_view json,
+                              absl::string_view source) {
+  ASSIGN_OR_RETURN(const ConfigReader reader, ConfigReader::Parse(json, source));
+  const GenerationConfig given = ReadSampling(reader);
+  RETURN_IF_ERROR(reader.status());
+  if (given.temperature) config.temperature = given.temperature;
+  if (given.top_k) config.top_k = given.top_k;
+  if (given.top_p) config.top_p = given.top_p;
+  if (given.min_p) config.min_p = given.min_p;
+  if (given.repetition_penalty) config.repetition_penalty = given.repetition_penalty;
+  if (given.max_new_tokens) {
+    config.max_new_tokens = given.max_new_tokens;
+    config.limits_new_tokens = true;  // As in vLLM.
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace lockstep

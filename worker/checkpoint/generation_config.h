@@ -21,9 +21,15 @@ struct GenerationConfig {
   std::optional<float> min_p;
   std::optional<float> repetition_penalty;
   std::optional<int> max_new_tokens;
+  bool limits_new_tokens = false;  // `max_new_tokens` also cuts short a request that asks for more.
 };
 
 // generation_config.json itself may be absent.
 absl::StatusOr<GenerationConfig> ReadGenerationConfig(const std::filesystem::path& folder);
+
+// Replaces those of `config`'s defaults that `json`, an object like that file's, has a value for.
+// `source` names it in errors.
+absl::Status OverrideSampling(GenerationConfig& config, absl::string_view json,
+                              absl::string_view source);
 
 }  // namespace lockstep

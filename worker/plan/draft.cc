@@ -1,6 +1,7 @@
 #include "worker/plan/draft.h"
 
 #include <algorithm>
+#include <climits>
 #include <utility>
 #include <vector>
 
@@ -68,7 +69,8 @@ class Drafter {
   int num_ranks() const { return static_cast<int>(shards_.size()); }
 
   int FitContext() const {
-    return LastWhere(ShortestContext(config_), LongestContext(config_), [&](int max_model_len) {
+    const int longest = std::min(LongestContext(config_), options_.max_kv_tokens.value_or(INT_MAX));
+    return LastWhere(std::min(ShortestContext(config_), longest), longest, [&](int max_model_len) {
       const JobPlan job = SmallestJob(max_model_len);
       return !Check(job, kBudget) && !Check(job, kKvCacheSize);
     });
@@ -144,6 +146,12 @@ class Drafter {
     for (const RankPlan& rank : job.ranks) {
       most = std::min(most, CountPages(rank.ledger.budget_bytes / rank.page_bytes + 1));
     }
+    if (const std::optional<int> tokens = options_.max_kv_tokens) {
+      // The inverse of JobPlan::kv_capacity.
+      const int64_t pages = int64_t{sequence_pages} * (*tokens / kBlockTokens) /
+                            CeilDiv(job.limits.max_model_len, kBlockTokens);
+      most = std::min(most, std::max(CountPages(pages), sequence_pages));
+    }
     const int ceiling = LastWhere(sequence_pages, most, [&](int num_pages) {
       SetCeiling(job, num_pages);
       const std::optional<Shortfall> shortfall = Check(job, kBudget);
@@ -217,7 +225,8 @@ int ShortestContext(const ModelConfig& config) {
 }
 
 int ExpectedContext(const ModelConfig& config, const EngineOptions& options) {
-  return options.max_model_len.value_or(std::min(config.max_positions, kDefaultExpectedContext));
+  return options.max_model_len.value_or(std::min(
+      {config.max_positions, kDefaultExpectedContext, options.max_kv_tokens.value_or(INT_MAX)}));
 }
 
 int64_t BytesReadPerToken(const JobPlan& job, int rank) {

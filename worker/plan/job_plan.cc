@@ -63,7 +63,16 @@ absl::Status CheckOptions(const EngineOptions& options) {
         "--dtype float32 keeps KV in float32, and --kv-cache-dtype asks for bfloat16; give only "
         "one");
   }
+  if (options.max_kv_tokens && options.max_model_len > options.max_kv_tokens) {
+    return InvalidArgument("--max-batch-total-tokens ", *options.max_kv_tokens,
+                           " cannot hold one request of --max-model-len ", *options.max_model_len,
+                           "; raise the one or lower the other");
+  }
   if (!options.kv_cache_memory_bytes) return absl::OkStatus();
+  if (options.max_kv_tokens) {
+    return InvalidArgument(
+        "--kv-cache-memory-bytes and --max-batch-total-tokens both size the cache; give only one");
+  }
   if (options.kv_cache_policy == KvPolicy::kElastic) {
     return InvalidArgument(
         "--kv-cache-memory-bytes fixes the size of the cache, and --kv-cache-policy elastic lets "

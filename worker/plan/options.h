@@ -51,6 +51,7 @@ struct EngineOptions {
   std::optional<int> max_model_len;
   int max_num_seqs = 256;
   int max_num_batched_tokens = 2048;
+  std::optional<int> max_kv_tokens;  // Of all requests together: a bound on the KV's ceiling.
 
   // Sizes are of each rank.
   std::optional<double> gpu_memory_utilization;
