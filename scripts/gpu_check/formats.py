@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from gpu_check.host import QUANTIZED_MODELS, TINY_MODEL, Command, Host
 from gpu_check.runner import Row, failure, judge
-from gpu_check.server import MAX_JOBS_AT_ONCE, SMALL_JOB, serve
+from gpu_check.server import MAX_JOBS_AT_ONCE, SMALL_BATCH, serve
 
 ON_LOAD = [f"--quantization={name}" for name in ("int8", "fp8", "int4", "nf4", "fp4")]
 KV_TYPES = [f"--kv-cache-dtype={name}" for name in ("int8", "fp8")]
@@ -56,7 +56,7 @@ def _score(
 ) -> Scores:
     """A bias makes each prompt's first output the recorded token, so a decode step counts too."""
     scores: Scores = []
-    flags = [*flags, *SMALL_JOB, "--max-num-batched-tokens=80"]
+    flags = [*flags, *SMALL_BATCH, "--max-model-len=100", "--max-num-batched-tokens=80"]
     with serve(host, flags, share_gpu=share_gpu, device=device) as client:
         for length in PROMPT_LENGTHS:
             sampling = {"max_tokens": 2, "ignore_eos": True, "logit_bias": {tokens[length]: 100}}

@@ -24,7 +24,8 @@ MESSAGES = message_factory.GetMessages(
 )
 
 # Small enough for several to share a GPU.
-SMALL_JOB = ["--max-model-len=512", "--max-num-seqs=24", "--kv-cache-memory-bytes=256MiB"]
+SMALL_BATCH = ["--max-num-seqs=24", "--kv-cache-memory-bytes=256MiB"]
+SMALL_JOB = ["--max-model-len=512", *SMALL_BATCH]
 MAX_JOBS_AT_ONCE = 4
 
 # NCCL refuses two ranks on one GPU unless they claim different hosts, and then needs sockets.
