@@ -27,8 +27,13 @@ std::string DialAddress(const std::string& host, int port) {
   return bare_ipv6 ? absl::StrCat("[", host, "]:", port) : absl::StrCat(host, ":", port);
 }
 
-std::string EndpointJson(const std::string& address, const std::vector<RankInfo>& ranks) {
-  Json endpoint = {{"grpc", address}, {"ranks", Json::array()}};
+std::string EndpointJson(const Addresses& addresses, const ListenOptions& listen,
+                         const std::vector<RankInfo>& ranks) {
+  Json endpoint = {{"grpc", addresses.grpc}, {"http", addresses.http}, {"ranks", Json::array()}};
+  if (!listen.api_keys.empty()) endpoint["api_key"] = listen.api_keys.front();
+  if (!listen.tls_certificate_file.empty()) {
+    endpoint["tls_certificate"] = std::filesystem::absolute(listen.tls_certificate_file);
+  }
   for (const RankInfo& rank : ranks) {
     endpoint["ranks"].push_back(
         {{"rank", rank.rank}, {"host", rank.host}, {"pid", rank.pid}, {"device", rank.device}});
@@ -40,7 +45,7 @@ std::string EndpointJson(const std::string& address, const std::vector<RankInfo>
 
 absl::Status Leader::Prepare(const std::filesystem::path& folder) {
   const ServerOptions& server = options_.server;
-  ASSIGN_OR_RETURN(server_, GrpcServer::Listen(server.listen.host, server.listen.grpc_port));
+  ASSIGN_OR_RETURN(server_, ApiServer::Listen(server.listen, server.policy));
   if (const std::filesystem::path file = server.endpoint_file; !file.empty()) {
     std::error_code unreadable;
     if (const auto found = symlink_status(file, unreadable);
@@ -79,14 +84,17 @@ absl::Status Leader::Serve(Rank& rank) {
 }
 
 absl::Status Leader::Announce(const Rank& rank) const {
-  const std::string address = DialAddress(options_.server.listen.host, server_->port());
+  const ListenOptions& listen = options_.server.listen;
+  const Addresses addresses = {.grpc = DialAddress(listen.host, server_->grpc_port()),
+                               .http = DialAddress(listen.host, server_->http_port())};
   if (const std::string& file = options_.server.endpoint_file; !file.empty()) {
-    RETURN_IF_ERROR(WriteFileAtomically(file, EndpointJson(address, rank.all_ranks()), 0600));
+    RETURN_IF_ERROR(
+        WriteFileAtomically(file, EndpointJson(addresses, listen, rank.all_ranks()), 0600));
   }
   if (options_.supervised) {
-    std::cout << EncodeReport(Addresses{.grpc = address}) << std::flush;
+    std::cout << EncodeReport(addresses) << std::flush;
   } else {
-    LOG(INFO) << ReadyLine({.grpc = address});
+    LOG(INFO) << ReadyLine(addresses);
   }
   return absl::OkStatus();
 }

@@ -7,8 +7,8 @@
 
 #include <absl/status/statusor.h>
 
-#include "worker/api/grpc_server.h"
 #include "worker/api/served_model.h"
+#include "worker/api/server.h"
 #include "worker/engine/coordinator.h"
 #include "worker/engine/rank.h"
 #include "worker/flags/job_options.h"
@@ -32,7 +32,7 @@ class Leader {
 
   const JobOptions& options_;
   std::optional<ServedModel> model_;
-  std::unique_ptr<GrpcServer> server_;
+  std::unique_ptr<ApiServer> server_;
 };
 
 }  // namespace lockstep

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include <gmock/gmock.h>
+#include <nlohmann/json.hpp>
 
 #include "tests/api/toy_model.h"
 #include "tests/support/status.h"
@@ -45,9 +46,15 @@ TEST(ChargeTest, SaysWhetherWaitingCanHelp) {
 TEST(WorkingMemoryTest, TextIsChargedAsItIsWorkedOn) {
   const ServedModel model = LoadToyModel();
   const std::string text(100'000, 'a');
-  for (const Prompt& prompt : {Prompt(TextPrompt{text}), Prompt(ChatPrompt{{{"user", text}}})}) {
+  for (const bool is_chat : {false, true}) {
+    const auto encode = [&](const MemoryCheck& check) -> absl::Status {
+      Json chat = {{"messages", {{{"role", "user"}, {"content", text}}}}};
+      ASSIGN_OR_RETURN(const TextPrompt prompt,
+                       is_chat ? RenderChat(model, chat, check) : TextPrompt{text});
+      return EncodePrompt(model, "prompt", prompt, std::nullopt, check).status();
+    };
     std::vector<size_t> asked;
-    ASSERT_OK(EncodePrompt(model, prompt, std::nullopt, [&](size_t bytes) {
+    ASSERT_OK(encode([&](size_t bytes) {
       asked.push_back(bytes);
       return absl::OkStatus();
     }));
@@ -59,7 +66,7 @@ TEST(WorkingMemoryTest, TextIsChargedAsItIsWorkedOn) {
       const auto check = [&](size_t) {
         return count++ == refused ? absl::ResourceExhaustedError("no room") : absl::OkStatus();
       };
-      EXPECT_THAT(EncodePrompt(model, prompt, std::nullopt, check), Exhausted("no room"));
+      EXPECT_THAT(encode(check), Exhausted("no room"));
     }
   }
 }

@@ -16,8 +16,8 @@
 #include "tests/api/toy_model.h"
 #include "tests/support/status.h"
 #include "worker/api/grpc/messages.h"
-#include "worker/api/grpc_server.h"
 #include "worker/api/prompt.h"
+#include "worker/api/server.h"
 
 namespace lockstep {
 namespace {
@@ -73,11 +73,13 @@ class Stream {
 
 constexpr char kGenerateStream[] = "/lockstep.v1.GenerateService/GenerateStream";
 
+const ListenOptions kAnyPorts = {.grpc_port = 0, .http_port = 0};
+
 class LoadingServerTest : public testing::Test {
  protected:
   explicit LoadingServerTest(RequestLimits limits = kToyLimits,
                              RequestCaps caps = {256 << 20, 256 << 20}, Patience patience = {})
-      : engine_(limits, caps), server_(GrpcServer::Listen("127.0.0.1", 0, patience).value()) {
+      : engine_(limits, caps), server_(ApiServer::Listen(kAnyPorts, {}, patience).value()) {
     grpc::ChannelArguments arguments;
     arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
     arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);  // Or the window grows, and hides a stall.
@@ -104,8 +106,8 @@ class LoadingServerTest : public testing::Test {
 
   const ServedModel model_ = LoadToyModel();
   FakeEngine engine_;
-  std::unique_ptr<GrpcServer> server_;
-  const std::string address_ = absl::StrCat("127.0.0.1:", server_->port());
+  std::unique_ptr<ApiServer> server_;
+  const std::string address_ = absl::StrCat("127.0.0.1:", server_->grpc_port());
   std::unique_ptr<Client> client_ = Client::Create(address_).value();
   std::shared_ptr<grpc::Channel> channel_;
 };
@@ -153,18 +155,19 @@ TEST_F(LoadingServerTest, HealthKnowsNoOtherService) {
 
 TEST_F(LoadingServerTest, ATakenPortIsOneErrorAndNoLog) {
   testing::internal::CaptureStderr();
-  EXPECT_THAT(GrpcServer::Listen("127.0.0.1", server_->port()),
+  EXPECT_THAT(ApiServer::Listen({.grpc_port = server_->grpc_port(), .http_port = 0}),
               FailsWith(Code::kUnavailable, address_ + ": the port is in use"));
-  EXPECT_THAT(GrpcServer::Listen("127.0.0.1", 65536), FailsWith(Code::kInvalidArgument, "65535"));
+  EXPECT_THAT(ApiServer::Listen({.grpc_port = 65536, .http_port = 0}),
+              FailsWith(Code::kInvalidArgument, "65535"));
   EXPECT_EQ(testing::internal::GetCapturedStderr(), "");
 }
 
 TEST_F(LoadingServerTest, Ipv6HostsWorkWithOrWithoutBrackets) {
   for (const char* host : {"::1", "[::1]"}) {
-    const auto server = GrpcServer::Listen(host, 0);
+    const auto server = ApiServer::Listen({.host = host, .grpc_port = 0, .http_port = 0});
     if (absl::IsInvalidArgument(server.status())) GTEST_SKIP() << server.status();
     (*server)->Serve(model_, engine_);
-    EXPECT_OK(Client::Create(absl::StrCat("[::1]:", (*server)->port())).value()->GetStatus());
+    EXPECT_OK(Client::Create(absl::StrCat("[::1]:", (*server)->grpc_port())).value()->GetStatus());
   }
 }
 
@@ -178,7 +181,7 @@ TEST_F(ServerTest, EverySamplingFieldReachesTheEngine) {
                  logprobs: 2 prompt_logprobs: 0 })"));
   using testing::ElementsAre, testing::FieldsAre;
   EXPECT_THAT(engine_.request(0),
-              FieldsAre(ElementsAre(5, 6), 3,
+              FieldsAre(ElementsAre(5, 6), 3, 0,
                         FieldsAre(1.5F, 0.25F, -1, 0.5F, 4, 0.75F, 0.125F, UINT64_MAX),
                         ElementsAre(FieldsAre(8, 3), FieldsAre(9, -2)), ElementsAre(7), 2, 0));
 }

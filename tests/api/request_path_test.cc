@@ -3,6 +3,7 @@
 
 #include <absl/synchronization/notification.h>
 #include <gmock/gmock.h>
+#include <nlohmann/json.hpp>
 
 #include "launcher/client/bench.h"
 #include "tests/api/toy_model.h"
@@ -32,28 +33,33 @@ std::vector<std::string> Texts(const std::vector<Chunk>& chunks) {
 
 class RequestPathTest : public testing::Test {
  protected:
-  absl::StatusOr<Generation> Prepare(Prompt prompt, GenerationOptions options = {}) {
-    return PrepareGeneration(model_, kToyLimits, std::move(prompt), std::move(options));
+  absl::StatusOr<Generation> Prepare(Prompt prompt, const GenerationOptions& options = {}) {
+    ASSIGN_OR_RETURN(auto choices,
+                     Intake(model_, kToyLimits, policy_).Prepare(std::move(prompt), options));
+    return std::move(choices.front());
   }
-  Request RequestFor(Prompt prompt, GenerationOptions options = {}) {
-    return Prepare(std::move(prompt), std::move(options)).value().request;
+  absl::StatusOr<TextPrompt> Chat(
+      const char* request = R"({"messages": [{"role": "user", "content": "Hi"}]})") {
+    Json json = Json::parse(request);
+    return RenderChat(model_, json);
   }
-  Transcriber TranscriberFor(GenerationOptions options = {}) {
-    return Prepare(hi_, std::move(options)).value().transcriber;
+  Request RequestFor(Prompt prompt, const GenerationOptions& options = {}) {
+    return Prepare(std::move(prompt), options).value().request;
+  }
+  Transcriber TranscriberFor(const GenerationOptions& options = {}) {
+    return Prepare(hi_, options).value().transcriber;
   }
 
   ServedModel model_ = LoadToyModel();
   const TextPrompt hi_{.text = "Hi"};
-  const ChatPrompt chat_{.messages = {{"user", "Hi"}}};
+  RequestPolicy policy_;
 };
 
 TEST_F(RequestPathTest, EachInputGetsBosOnceOrAsAsked) {
   EXPECT_EQ(RequestFor(hi_).prompt, AfterBos("Hi"));
   EXPECT_EQ(RequestFor(TextPrompt{.text = "Hi", .add_special_tokens = false}).prompt, Ids("Hi"));
   EXPECT_EQ(RequestFor(Ids("Hi")).prompt, Ids("Hi"));
-  EXPECT_EQ(RequestFor(chat_).prompt, AfterBos("user:Hi;bot:"));
-  EXPECT_EQ(RequestFor(ChatPrompt{chat_.messages, /*add_generation_prompt=*/false}).prompt,
-            AfterBos("user:Hi;"));
+  EXPECT_EQ(RequestFor(*Chat()).prompt, AfterBos("user:Hi;bot:"));
 }
 
 TEST_F(RequestPathTest, UnsetFieldsComeFromTheModelAndZeroIsNotUnset) {
@@ -83,6 +89,34 @@ TEST_F(RequestPathTest, AnUnsetSeedIsFresh) {
   EXPECT_NE(RequestFor(hi_).sampling.seed, RequestFor(hi_).sampling.seed);
 }
 
+TEST_F(RequestPathTest, AServersSeedRepeatsTheSeedsOfItsRequests) {
+  const auto seeds = [&](uint64_t server_seed) {
+    const Intake intake(model_, kToyLimits, {.seed = server_seed});
+    const auto next = [&] { return intake.Prepare(hi_, {})->front().request.sampling.seed; };
+    return std::vector{next(), next()};
+  };
+  EXPECT_EQ(seeds(1), seeds(1));
+  EXPECT_NE(seeds(1), seeds(2));
+  EXPECT_NE(seeds(1)[0], seeds(1)[1]);
+}
+
+TEST_F(RequestPathTest, APromptKeepsItsEndAndIsThenHeldToThePolicy) {
+  const TextPrompt long_text = {std::string(9999, 'a') + "xyz"};
+  EXPECT_EQ(RequestFor(long_text, {.kept_prompt_tokens = 3}).prompt, Ids("xyz"));
+  EXPECT_EQ(RequestFor(long_text, {.max_tokens = 60, .kept_prompt_tokens = -1}).prompt,
+            Ids("axyz"));
+  policy_ = {.max_input_tokens = 2, .max_logprobs = 1};
+  EXPECT_EQ(RequestFor(long_text, {.kept_prompt_tokens = -1}).prompt, Ids("yz"));
+  EXPECT_THAT(Prepare(hi_), Invalid("prompt has 3 tokens, but --max-input-tokens is 2"));
+  EXPECT_THAT(Prepare(Ids("a"), {.logprobs = 2}), Invalid("logprobs must be from 0 to 1"));
+}
+
+TEST_F(RequestPathTest, StopStringsWaitForMinTokens) {
+  const auto chunks = TranscriberFor({.stop = {"a"}, .min_tokens = 2}).Push(Output(Ids("aaba")));
+  ASSERT_THAT(Texts(chunks), ElementsAre("a", "a", "b", ""));
+  EXPECT_EQ(chunks.back().ending->stop_string, "a");
+}
+
 TEST_F(RequestPathTest, EveryEosIdInTheVocabularyStopsUnlessIgnored) {
   model_ = LoadToyModel(R"({"eos_token_id": [257, 3, 9999]})");
   EXPECT_THAT(RequestFor(hi_, {.stop_token_ids = {7}}).stop_token_ids,
@@ -95,10 +129,10 @@ TEST_F(RequestPathTest, BadInputNamesItsField) {
   EXPECT_THAT(Prepare(TextPrompt{}), Invalid("prompt is empty"));
   EXPECT_THAT(Prepare(TextPrompt{"\xff"}), Invalid("prompt: "));
   EXPECT_THAT(Prepare(TextPrompt{std::string(1000000, 'a')}), Invalid("prompt has 1000000 bytes"));
-  EXPECT_THAT(Prepare(ChatPrompt{{{"user", std::string(9999, 'a')}}}), Invalid("messages has"));
-  EXPECT_THAT(Prepare(ChatPrompt{{{"user", "a"}, {"", "b"}}}), Invalid("messages[1].role"));
-  EXPECT_THAT(Prepare(ChatPrompt{{{"tool", "a"}}}), Invalid("no tools here"));
-  EXPECT_THAT(Prepare(ChatPrompt{std::vector<ChatMessage>(16385)}), Invalid("16385 entries"));
+  EXPECT_THAT(Prepare(TextPrompt{std::string(99, 'a')}, {.names = {.prompt = "inputs"}}),
+              Invalid("inputs has 100 tokens"));
+  EXPECT_THAT(Chat(R"({"messages": [{"role": "tool", "content": "a"}]})"),
+              Invalid("no tools here"));
   EXPECT_THAT(Prepare(hi_, {.stop = {""}}), Invalid("stop has a string of 0 bytes"));
   EXPECT_THAT(Prepare(hi_, {.stop = {std::string(1025, 'a')}}), Invalid("1025 bytes"));
   EXPECT_THAT(Prepare(hi_, {.stop = std::vector<std::string>(65, "a")}), Invalid("65 strings"));
@@ -109,9 +143,10 @@ TEST_F(RequestPathTest, BadInputNamesItsField) {
 TEST_F(RequestPathTest, AModelWithoutATokenizerTakesAndGivesIds) {
   model_ = LoadToyModel("{}", /*with_tokenizer=*/false);
   EXPECT_THAT(Prepare(hi_), Invalid("prompt needs a tokenizer"));
-  EXPECT_THAT(Prepare(chat_), Invalid("messages cannot be used"));
+  EXPECT_THAT(Chat(), Invalid("messages cannot be used"));
   EXPECT_THAT(Prepare(Ids("Hi"), {.stop = {"a"}}), Invalid("stop needs a tokenizer"));
-  EXPECT_THAT(DecodeTokens(model_, kToyLimits, Ids("a"), false), Invalid("needs a tokenizer"));
+  EXPECT_THAT(DecodeTokens(model_, kToyLimits, "ids", Ids("a"), false),
+              Invalid("needs a tokenizer"));
 
   ASSERT_OK_AND_ASSIGN(Generation generation, Prepare(Ids("Hi")));
   const auto chunks = generation.transcriber.Push(Output(Ids("ab"), FinishReason::kLength));
@@ -121,11 +156,12 @@ TEST_F(RequestPathTest, AModelWithoutATokenizerTakesAndGivesIds) {
 }
 
 TEST_F(RequestPathTest, DecodingRefusesUnknownIdsAndTooMuchText) {
-  EXPECT_EQ(DecodeTokens(model_, kToyLimits, AfterBos("Hi"), false).value(), "<s>Hi");
-  EXPECT_THAT(DecodeTokens(model_, kToyLimits, std::vector{260}, false), Invalid("id 260"));
-  EXPECT_THAT(DecodeTokens(model_, kToyLimits, std::vector{-1}, false), Invalid("id -1"));
-  EXPECT_THAT(DecodeTokens(model_, kToyLimits, std::vector(kMaxRequestBytes / 4 + 1, kWord), false),
-              Invalid("in parts"));
+  EXPECT_EQ(DecodeTokens(model_, kToyLimits, "ids", AfterBos("Hi"), false).value(), "<s>Hi");
+  EXPECT_THAT(DecodeTokens(model_, kToyLimits, "ids", std::vector{260}, false), Invalid("id 260"));
+  EXPECT_THAT(DecodeTokens(model_, kToyLimits, "ids", std::vector{-1}, false), Invalid("id -1"));
+  EXPECT_THAT(
+      DecodeTokens(model_, kToyLimits, "ids", std::vector(kMaxRequestBytes / 4 + 1, kWord), false),
+      Invalid("in parts"));
 }
 
 TEST_F(RequestPathTest, EachTokenHasAChunkEvenWithoutText) {
@@ -163,7 +199,7 @@ TEST_F(RequestPathTest, SpecialTokensShowOnlyOnRequest) {
 
 TEST_F(RequestPathTest, AContinuationKeepsItsFirstSpaceAndAChatAnswerDoesNot) {
   EXPECT_THAT(Texts(TranscriberFor().Push(Output(Ids(" a")))), ElementsAre(" ", "a"));
-  EXPECT_THAT(Texts(Prepare(chat_)->transcriber.Push(Output(Ids(" a")))), ElementsAre("", "a"));
+  EXPECT_THAT(Texts(Prepare(*Chat())->transcriber.Push(Output(Ids(" a")))), ElementsAre("", "a"));
 }
 
 TEST(WorkPoolTest, ASlowJobDoesNotHoldTheOthers) {

@@ -130,7 +130,7 @@ def test_chat_keeps_its_history_and_forgets_refused_turns(client, expect):
     result = client("chat", "--system", "Be brief.", *GREEDY_FLAGS, input=b"\r\n".join(lines))
     assert (result.returncode, result.stdout.decode()) == (0, f"{first}\n{second}\n")
     too_long, not_text = result.stderr.decode().splitlines()
-    assert "context holds 2048" in too_long
+    assert "maximum context length is 2048" in too_long
     assert "UTF-8" in not_text
 
 

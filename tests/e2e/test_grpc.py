@@ -14,32 +14,30 @@ import pytest
 from google.protobuf.json_format import ParseDict
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
-from safetensors import safe_open
-from tokenizers import Tokenizer
 
-from tests.e2e.harness import MODELS, TIMEOUT, lockstep, wait_until
+from tests.e2e.harness import TIMEOUT, wait_until
+from tests.e2e.tiny_model import (
+    BOS,
+    CONTEXT,
+    END,
+    EOS,
+    LETTERS,
+    LOGITS,
+    LOGPROBS,
+    PROMPT,
+    TOKENIZER,
+    TOLERANCE,
+    VOCAB_SIZE,
+    copy_with_long_context,
+    serve_tightly,
+)
 
-MODEL = MODELS / "llama3"
 SERVICE = "lockstep.v1.GenerateService"
-CONTEXT = 131072  # Far more than a test waits for, so only a cancellation ends a request.
-VOCAB_SIZE = 300
-BOS, EOS, END = 1, 2, 4
-
-TOKENIZER = Tokenizer.from_file(str(MODEL / "tokenizer.json"))
-with safe_open(MODEL / "reference.safetensors", "numpy") as recorded:
-    REFERENCE = {name: recorded.get_tensor(name) for name in ("token_ids", "logits")}
-PROMPT = REFERENCE["token_ids"].tolist()
-TOLERANCE = 2e-4  # With --dtype float32.
-# Leaves the sampler nothing but letters, so that text can be cut anywhere.
-LETTERS = {TOKENIZER.token_to_id(letter): 100 for letter in "abcdefghijklmnopqrstuvwxyz"}
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = shutil.copytree(MODEL, tmp_path_factory.mktemp("grpc") / "model")
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": CONTEXT}))
-    return folder
+    return copy_with_long_context(tmp_path_factory.mktemp("grpc"))
 
 
 @pytest.fixture(scope="module")
@@ -49,11 +47,7 @@ def server(serve_for_module, folder):
 
 @pytest.fixture(scope="module")
 def tight(serve_for_module, folder):
-    """Runs two requests at a time, and has not a byte more than its plan needs."""
-    flags = [folder, "--max-num-seqs", 2, "--kv-cache-policy", "fixed", "--threads", 1]
-    [rank] = json.loads(lockstep("plan", *flags, "--json").stdout)["ranks"]
-    parts = "weights", "workspace", "overhead", "kv_ceiling"
-    return serve_for_module(*flags, "--memory-limit", sum(rank[f"{p}_bytes"] for p in parts))
+    return serve_tightly(serve_for_module, folder)
 
 
 @pytest.fixture(scope="module")
@@ -153,9 +147,7 @@ def test_prompt_logprobs_match_transformers(generate):
     answer = generate(ids(PROMPT), max_tokens=0, prompt_logprobs=3)
     assert not answer.token_ids
     assert [scored.token_id for scored in answer.prompt_logprobs] == PROMPT[1:]
-    logits = REFERENCE["logits"]
-    expected = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
-    for row, scored in zip(expected, answer.prompt_logprobs, strict=False):
+    for row, scored in zip(LOGPROBS, answer.prompt_logprobs, strict=False):
         for entry in [scored, *scored.top_logprobs]:
             assert entry.logprob == pytest.approx(row[entry.token_id], abs=TOLERANCE)
         top = [entry.logprob for entry in scored.top_logprobs]
@@ -241,7 +233,7 @@ def test_output_penalties_follow_openais_formula(generate, frequency, presence):
 def test_the_repetition_penalty_counts_the_prompt(generate):
     num_changed = 0
     for length in range(60, 100, 2):
-        logits = REFERENCE["logits"][length - 1]
+        logits = LOGITS[length - 1]
         seen = np.isin(np.arange(VOCAB_SIZE), PROMPT[:length])
         penalized = np.where(seen, np.where(logits > 0, logits / 2, logits * 2), logits)
         [token] = generate(ids(PROMPT[:length]), max_tokens=1, repetition_penalty=2).token_ids

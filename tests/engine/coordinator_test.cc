@@ -204,7 +204,7 @@ TEST(Coordinator, RefusesBadRequestsAndAFullQueue) {
   WithRanks(Fixture("models/qwen3"), {}, 1, [](Rank& rank) {
     Coordinator coordinator(rank);
     EXPECT_THAT(coordinator.Submit({.prompt = {-1}}, {}), FailsWith(kInvalidArgument, "-1"));
-    for (int i = 0; i < Coordinator::kMaxWaitingRequests; ++i) {
+    for (int i = 0; i < kMaxWaitingRequests; ++i) {
       ASSERT_OK(coordinator.Submit({.prompt = {1}}, {}));
     }
     EXPECT_THAT(coordinator.Submit({.prompt = {1}}, {}), FailsWith(kResourceExhausted, "4096"));

@@ -18,7 +18,8 @@ TEST(ValidateRequest, AcceptsTheEdges) {
 TEST(ValidateRequest, NamesWhatIsWrong) {
   const std::vector<std::pair<Request, std::string>> cases = {
       {{}, "prompt is empty"},
-      {{.prompt = {1, 1, 1, 1}}, "prompt has 4 tokens, but the context holds 4"},
+      {{.prompt = {1, 1, 1, 1}},
+       "prompt has 4 tokens, but this model's maximum context length is 4"},
       {{.prompt = {1}, .max_tokens = 4}, "lower max_tokens to 3"},
       {{.prompt = {1}, .max_tokens = INT32_MAX}, "lower max_tokens to 3"},
       {{.prompt = {1}, .max_tokens = -1}, "max_tokens"},

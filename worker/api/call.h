@@ -27,6 +27,9 @@ class Call {
   virtual void AwaitTurn(int64_t logprobs_bytes, Outbox::TurnCallback start) = 0;
   virtual void SetDraftBytes(int64_t bytes) = 0;
 
+  // Says that messages will follow, in a protocol that has a way to.
+  virtual void BeginStream() {}
+
   virtual void Send(absl::Cord message) = 0;
 
   // These end the call, once what was sent before has gone out.

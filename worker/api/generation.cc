@@ -2,37 +2,15 @@
 
 #include <algorithm>
 #include <memory>
+#include <random>
 #include <utility>
 
 #include <absl/random/random.h>
 
-#include "worker/base/status.h"
+#include "worker/base/invalid_field.h"
 
 namespace lockstep {
 namespace {
-
-absl::Status CheckStops(const ServedModel& model, const GenerationOptions& options) {
-  if (options.stop_token_ids.size() > kMaxStopTokenIds) {
-    return InvalidArgument("stop_token_ids has ", options.stop_token_ids.size(),
-                           " entries; the most allowed is ", kMaxStopTokenIds);
-  }
-  if (options.stop.size() > kMaxStopStrings) {
-    return InvalidArgument("stop has ", options.stop.size(), " strings; the most allowed is ",
-                           kMaxStopStrings);
-  }
-  for (const std::string& stop : options.stop) {
-    if (stop.empty() || stop.size() > kMaxStopStringBytes) {
-      return InvalidArgument("stop has a string of ", stop.size(), " bytes; each must have 1 to ",
-                             kMaxStopStringBytes);
-    }
-  }
-  return options.stop.empty() ? absl::OkStatus() : RequireTokenizer(model, "stop");
-}
-
-uint64_t RandomSeed() {
-  thread_local absl::BitGen random;
-  return absl::Uniform<uint64_t>(random);
-}
 
 SamplingParams ChooseSampling(const GenerationOptions& asked, const GenerationConfig& model) {
   const SamplingParams neutral;
@@ -49,15 +27,16 @@ SamplingParams ChooseSampling(const GenerationOptions& asked, const GenerationCo
       .top_k = top_k == -1 ? neutral.top_k : top_k,
       .top_p = choose(asked.top_p, model.top_p, neutral.top_p),
       .min_p = choose(asked.min_p, model.min_p, neutral.min_p),
-      .seed = asked.seed ? *asked.seed : RandomSeed(),
   };
 }
 
-// The model's own limit yields to the context: a client is not refused for what it never asked.
+// A default limit yields to the context: a client is not refused for what it never asked.
 std::optional<int> ChooseMaxTokens(const GenerationOptions& asked, const GenerationConfig& model,
                                    int64_t room) {
   if (asked.max_tokens) return asked.max_tokens;
-  if (model.max_new_tokens && *model.max_new_tokens < room) return model.max_new_tokens;
+  const std::optional<int> usual =
+      asked.default_max_tokens ? asked.default_max_tokens : model.max_new_tokens;
+  if (usual && std::max(*usual, asked.min_tokens) < room) return std::max(*usual, asked.min_tokens);
   return std::nullopt;
 }
 
@@ -72,45 +51,104 @@ int64_t HeldBytes(const Request& request, const std::vector<std::string>& stops)
 
 }  // namespace
 
-absl::StatusOr<Generation> PrepareGeneration(const ServedModel& model, const RequestLimits& limits,
-                                             Prompt prompt, GenerationOptions options,
-                                             const MemoryCheck& check) {
-  RETURN_IF_ERROR(CheckStops(model, options));
-  const bool is_chat = std::holds_alternative<ChatPrompt>(prompt);
-  // Checked as text, because a tokenizer that adds BOS would let it through.
-  if (const auto* text = std::get_if<TextPrompt>(&prompt); text != nullptr && text->text.empty()) {
-    return InvalidArgument("prompt is empty; give some text");
-  }
+absl::StatusOr<std::vector<Generation>> Intake::Prepare(Prompt prompt,
+                                                        const GenerationOptions& options,
+                                                        const MemoryCheck& check) const {
+  RETURN_IF_ERROR(CheckOptions(options));
+  const auto* text = std::get_if<TextPrompt>(&prompt);
+  const Detokenizer::Options decoding = {.stop_strings = options.stop,
+                                         .include_stop_string = options.include_stop_string,
+                                         .num_unstoppable_tokens = options.min_tokens,
+                                         .skip_special_tokens = options.skip_special_tokens,
+                                         .kept_special_tokens = options.kept_special_tokens,
+                                         .continues_text = text == nullptr || !text->is_chat};
 
-  Request request;
-  ASSIGN_OR_RETURN(request.prompt,
-                   EncodePrompt(model, std::move(prompt), limits.max_model_len, check));
-  request.max_tokens =
-      ChooseMaxTokens(options, model.generation, limits.max_model_len - std::ssize(request.prompt));
-  request.sampling = ChooseSampling(options, model.generation);
-  request.logit_bias = std::move(options.logit_bias);
-  request.stop_token_ids = std::move(options.stop_token_ids);
+  Request request = {.min_tokens = options.min_tokens,
+                     .sampling = ChooseSampling(options, model_.generation),
+                     .logit_bias = options.logit_bias,
+                     .stop_token_ids = options.stop_token_ids,
+                     .num_top_logprobs = options.logprobs.value_or(0),
+                     .num_prompt_top_logprobs = options.prompt_logprobs};
+  ASSIGN_OR_RETURN(request.prompt, Encode(std::move(prompt), options, check));
+  request.max_tokens = ChooseMaxTokens(options, model_.generation,
+                                       limits_.max_model_len - std::ssize(request.prompt));
   if (!options.ignore_eos) {
-    for (const TokenId id : model.generation.eos_token_ids) {
-      if (id >= 0 && id < limits.vocab_size) request.stop_token_ids.push_back(id);
+    for (const TokenId id : model_.generation.eos_token_ids) {
+      if (id >= 0 && id < limits_.vocab_size) request.stop_token_ids.push_back(id);
     }
   }
-  request.num_top_logprobs = options.logprobs.value_or(0);
-  request.num_prompt_top_logprobs = options.prompt_logprobs;
-  RETURN_IF_ERROR(ValidateRequest(request, limits));
+  RETURN_IF_ERROR(ValidateRequest(request, limits_, options.names));
   const int64_t held_bytes = HeldBytes(request, options.stop);
+  if (check) RETURN_IF_ERROR(check(options.num_choices * held_bytes));
 
-  std::unique_ptr<Detokenizer> detokenizer;
-  if (model.tokenizer != nullptr) {
-    detokenizer = std::make_unique<Detokenizer>(
-        *model.tokenizer, Detokenizer::Options{.stop_strings = std::move(options.stop),
-                                               .skip_special_tokens = options.skip_special_tokens,
-                                               .continues_text = !is_chat});
+  request.sampling.seed = options.seed ? *options.seed : DrawSeed();
+  std::vector<Generation> choices;
+  choices.reserve(options.num_choices);
+  for (int i = 0; i < options.num_choices; ++i, ++request.sampling.seed) {
+    auto detokenizer =
+        model_.tokenizer ? std::make_unique<Detokenizer>(*model_.tokenizer, decoding) : nullptr;
+    choices.push_back(
+        {request, Transcriber(std::move(detokenizer), request.prompt.size()), held_bytes});
   }
-  Transcriber transcriber(std::move(detokenizer), request.prompt.size());
-  return Generation{.request = std::move(request),
-                    .transcriber = std::move(transcriber),
-                    .held_bytes = held_bytes};
+  return choices;
+}
+
+absl::Status Intake::CheckOptions(const GenerationOptions& options) const {
+  if (options.num_choices < 1 || options.num_choices > kMaxChoices) {
+    return InvalidField("n", " must be from 1 to ", kMaxChoices, ", not ", options.num_choices);
+  }
+  for (const auto& [field, count] : {std::pair(options.names.logprobs, options.logprobs),
+                                     {"prompt_logprobs", options.prompt_logprobs}}) {
+    if (count && (*count < 0 || *count > policy_.max_logprobs)) {
+      return InvalidField(field, " must be from 0 to ", policy_.max_logprobs, ", not ", *count);
+    }
+  }
+  if (options.stop_token_ids.size() > kMaxStopTokenIds) {
+    return InvalidField("stop_token_ids", " has ", options.stop_token_ids.size(),
+                        " entries; the most allowed is ", kMaxStopTokenIds);
+  }
+  if (std::ssize(options.stop) > policy_.max_stop_strings) {
+    return InvalidField("stop", " has ", options.stop.size(), " strings; the most allowed is ",
+                        policy_.max_stop_strings);
+  }
+  for (const std::string& stop : options.stop) {
+    if (stop.empty() || stop.size() > kMaxStopStringBytes) {
+      return InvalidField("stop", " has a string of ", stop.size(), " bytes; each must have 1 to ",
+                          kMaxStopStringBytes);
+    }
+  }
+  return options.stop.empty() ? absl::OkStatus() : RequireTokenizer(model_, "stop");
+}
+
+absl::StatusOr<std::vector<TokenId>> Intake::Encode(Prompt prompt, const GenerationOptions& options,
+                                                    const MemoryCheck& check) const {
+  const absl::string_view field = options.names.prompt;
+  // Checked as text, because a tokenizer that adds BOS would let it through.
+  if (const auto* text = std::get_if<TextPrompt>(&prompt); text != nullptr && text->text.empty()) {
+    return InvalidField(field, " is empty; give some text");
+  }
+  std::optional<int> kept = options.kept_prompt_tokens;
+  const std::optional<int> most = kept ? std::nullopt : std::optional(limits_.max_model_len);
+  ASSIGN_OR_RETURN(std::vector<TokenId> ids,
+                   EncodePrompt(model_, field, std::move(prompt), most, check));
+
+  const int max_input_tokens = policy_.max_input_tokens.value_or(INT32_MAX);
+  if (kept == -1) {
+    const int max_tokens = options.max_tokens.value_or(options.default_max_tokens.value_or(1));
+    kept = std::clamp(limits_.max_model_len - std::max(max_tokens, 0), 1, max_input_tokens);
+  }
+  if (kept && *kept < std::ssize(ids)) ids.erase(ids.begin(), ids.end() - *kept);
+  if (std::ssize(ids) > max_input_tokens) {
+    return InvalidField(field, " has ", ids.size(), " tokens, but --max-input-tokens is ",
+                        max_input_tokens, "; shorten it");
+  }
+  return ids;
+}
+
+uint64_t Intake::DrawSeed() const {
+  if (policy_.seed) return std::mt19937_64(*policy_.seed ^ (num_seeds_drawn_++ << 32))();
+  thread_local absl::BitGen random;
+  return absl::Uniform<uint64_t>(random);
 }
 
 int64_t UpdateBytes(const RequestUpdate& update) {

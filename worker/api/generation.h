@@ -2,14 +2,17 @@
 // what the engine runs. The second half is the Transcriber.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include <absl/status/statusor.h>
 
+#include "worker/api/options.h"
 #include "worker/api/prompt.h"
 #include "worker/api/served_model.h"
 #include "worker/api/transcriber.h"
@@ -17,9 +20,9 @@
 
 namespace lockstep {
 
-inline constexpr size_t kMaxStopStrings = 64;
 inline constexpr size_t kMaxStopStringBytes = 1024;
 inline constexpr size_t kMaxStopTokenIds = 1024;
+inline constexpr int kMaxChoices = 2048;  // Of one request: its prompts, times n.
 
 // As SamplingParams in generate.proto describes them. What is unset takes the model's default.
 struct GenerationOptions {
@@ -39,6 +42,15 @@ struct GenerationOptions {
   std::optional<int> logprobs;
   std::optional<int> prompt_logprobs;
   bool skip_special_tokens = true;
+
+  // What only HTTP can ask for.
+  int num_choices = 1;  // Each has the seed after the one before.
+  int min_tokens = 0;
+  std::optional<int> default_max_tokens;  // In place of the model's.
+  std::optional<int> kept_prompt_tokens;  // The last so many; -1 is as many as fit.
+  bool include_stop_string = false;
+  std::vector<TokenId> kept_special_tokens;
+  FieldNames names;
 };
 
 struct Generation {
@@ -50,10 +62,32 @@ struct Generation {
   int64_t held_bytes;       // By the two, here or in the engine, before the first token of output.
 };
 
-// Tokenizes, so it belongs on a WorkPool. `model` must outlive the result.
-absl::StatusOr<Generation> PrepareGeneration(const ServedModel& model, const RequestLimits& limits,
-                                             Prompt prompt, GenerationOptions options,
-                                             const MemoryCheck& check = {});
+// Holds requests to the server's limits, and fills in its defaults. Any thread may call it.
+class Intake {
+ public:
+  // `model` must outlive this, and the generations.
+  Intake(const ServedModel& model, const RequestLimits& limits, const RequestPolicy& policy)
+      : model_(model), limits_(limits), policy_(policy) {}
+
+  const ServedModel& model() const { return model_; }
+  const RequestLimits& limits() const { return limits_; }
+  const RequestPolicy& policy() const { return policy_; }
+
+  // One for each choice. Tokenizes, so it belongs on a WorkPool.
+  absl::StatusOr<std::vector<Generation>> Prepare(Prompt prompt, const GenerationOptions& options,
+                                                  const MemoryCheck& check = {}) const;
+
+ private:
+  absl::Status CheckOptions(const GenerationOptions& options) const;
+  absl::StatusOr<std::vector<TokenId>> Encode(Prompt prompt, const GenerationOptions& options,
+                                              const MemoryCheck& check) const;
+  uint64_t DrawSeed() const;
+
+  const ServedModel& model_;
+  const RequestLimits limits_;
+  const RequestPolicy policy_;
+  mutable std::atomic<uint64_t> num_seeds_drawn_ = 0;
+};
 
 // The memory of an update on its way from the engine to a front end.
 int64_t UpdateBytes(const RequestUpdate& update);

@@ -2,7 +2,6 @@
 // text, so they belong on a WorkPool. Their `check` hears of all memory but that of the input.
 #pragma once
 
-#include <cstddef>
 #include <optional>
 #include <span>
 #include <string>
@@ -12,42 +11,36 @@
 #include <absl/status/statusor.h>
 
 #include "kernels/types.h"
-#include "worker/api/options.h"
 #include "worker/api/served_model.h"
+#include "worker/base/json.h"
+#include "worker/base/memory_check.h"
 #include "worker/scheduler/request.h"
-#include "worker/text/memory_check.h"
 
 namespace lockstep {
 
 struct TextPrompt {
   std::string text;
   bool add_special_tokens = true;
+  bool is_chat = false;  // The answer is then a text of its own, and does not continue this one.
 };
 
-struct ChatMessage {
-  std::string role;
-  std::string content;
-};
+using Prompt = std::variant<TextPrompt, std::vector<TokenId>>;
 
-struct ChatPrompt {
-  std::vector<ChatMessage> messages;
-  bool add_generation_prompt = true;
-  bool add_special_tokens = false;  // The template writes its own.
-};
-
-using Prompt = std::variant<TextPrompt, ChatPrompt, std::vector<TokenId>>;
+// `request` is as RenderConversation takes it.
+absl::StatusOr<TextPrompt> RenderChat(const ServedModel& model, Json& request,
+                                      const MemoryCheck& check = {});
 
 // Text that is too long for `max_tokens` however it splits is refused unread. Other text may still
-// give more tokens than that.
-absl::StatusOr<std::vector<TokenId>> EncodePrompt(const ServedModel& model, Prompt prompt,
-                                                  std::optional<int> max_tokens,
+// give more tokens than that. Errors blame `field`.
+absl::StatusOr<std::vector<TokenId>> EncodePrompt(const ServedModel& model, absl::string_view field,
+                                                  Prompt prompt, std::optional<int> max_tokens,
                                                   const MemoryCheck& check = {});
 
 absl::StatusOr<std::string> DecodeTokens(const ServedModel& model, const RequestLimits& limits,
-                                         std::span<const TokenId> ids, bool skip_special_tokens,
-                                         const MemoryCheck& check = {});
+                                         absl::string_view field, std::span<const TokenId> ids,
+                                         bool skip_special_tokens, const MemoryCheck& check = {});
 
-// kInvalidArgument, naming the `field` that needs one, if the model has no tokenizer.
+// An InvalidField for the `field` that needs one, if the model has no tokenizer.
 absl::Status RequireTokenizer(const ServedModel& model, absl::string_view field);
 
 }  // namespace lockstep

@@ -43,6 +43,9 @@ class Transcriber {
   // What comes after the ending is dropped. An error is no ending: the caller reports it.
   std::vector<Chunk> Push(const RequestUpdate& update);
 
+  // Whether a token may end the answer without the engine knowing.
+  bool may_stop() const { return detokenizer_ != nullptr && detokenizer_->has_stop_strings(); }
+
   bool ended() const { return ended_; }
 
  private:

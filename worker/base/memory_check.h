@@ -14,6 +14,12 @@ namespace lockstep {
 // ends the work, and becomes its result. An empty one allows everything.
 using MemoryCheck = std::function<absl::Status(size_t bytes)>;
 
+// For work that is done while `held_bytes` more are held. `check` must outlive the result.
+inline MemoryCheck OnTopOf(size_t held_bytes, const MemoryCheck& check) {
+  if (!check) return {};
+  return [held_bytes, &check](size_t bytes) { return check(held_bytes + bytes); };
+}
+
 // The working side of a MemoryCheck, which must outlive it.
 class MemoryGauge {
  public:

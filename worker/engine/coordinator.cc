@@ -44,7 +44,7 @@ absl::Status Coordinator::Run() {
   const absl::Status reason =
       absl::UnavailableError(moved.ok() ? "the server is shutting down; send the request again"
                                         : moved.status().message());
-  for (const auto& [id, listener] : listeners_) Abort(id, reason);
+  for (const auto& [id, client] : clients_) Abort(id, reason);
   Deliver();
   return moved.ok() ? rank_.DismissFollowers() : moved.status();
 }
@@ -57,7 +57,7 @@ bool Coordinator::ReadMailbox(absl::Time wait_until) {
   }
   for (Arrival& arrival : arrivals_) {
     scheduler_.Add(arrival.id, std::move(arrival.request));
-    listeners_.emplace(arrival.id, std::move(arrival.listener));
+    clients_.emplace(arrival.id, Client{std::move(arrival.listener)});
   }
   for (const RequestId id : cancellations_) {
     Abort(id, absl::CancelledError("the request was cancelled"));
@@ -65,7 +65,7 @@ bool Coordinator::ReadMailbox(absl::Time wait_until) {
   arrivals_.clear();
   cancellations_.clear();
   PublishLoad();
-  return !stop_by_ || (!listeners_.empty() && absl::Now() < *stop_by_);
+  return !stop_by_ || (!clients_.empty() && absl::Now() < *stop_by_);
 }
 
 bool Coordinator::HasMail() const {
@@ -75,7 +75,7 @@ bool Coordinator::HasMail() const {
 void Coordinator::TendMemory(absl::Time now) {
   if (sizer_.has_open_order() || now >= next_survey_) {
     rank_.SurveyMemory();
-    next_survey_ = now + (listeners_.empty() ? kIdleSurveyPeriod : kBusySurveyPeriod);
+    next_survey_ = now + (clients_.empty() ? kIdleSurveyPeriod : kBusySurveyPeriod);
     const std::vector<MemoryReport>& reports = rank_.memory_reports();
     if (sizer_.has_open_order()) {
       sizer_.Report({std::ranges::min(reports, {}, &MemoryReport::num_kv_pages).num_kv_pages,
@@ -94,6 +94,7 @@ void Coordinator::TendMemory(absl::Time now) {
 // Returns false if there was nothing to do.
 absl::StatusOr<bool> Coordinator::Step() {
   if (scheduler_.Plan(plan_, updates_)) {
+    NoteNewcomers();
     {
       const absl::MutexLock lock(&mutex_);
       PublishLoad();
@@ -105,6 +106,16 @@ absl::StatusOr<bool> Coordinator::Step() {
   ASSIGN_OR_RETURN(const auto results, rank_.Wait());
   scheduler_.Commit(results, updates_);
   return true;
+}
+
+// Requests begin in order of age, so those that just have are the youngest that run.
+void Coordinator::NoteNewcomers() {
+  const Scheduler::Queue& running = scheduler_.running();
+  for (auto youngest = running.rbegin(); youngest != running.rend(); ++youngest) {
+    std::optional<absl::Time>& began = clients_.at(youngest->first).began;
+    if (began) return;
+    began = absl::Now();
+  }
 }
 
 absl::Time Coordinator::NextChore() const {
@@ -123,11 +134,14 @@ void Coordinator::Deliver() {
     const absl::MutexLock lock(&mutex_);
     PublishLoad();
   }
+  const absl::Time now = absl::Now();
   for (RequestUpdate& update : updates_) {
-    const auto listener = listeners_.find(update.id);
+    const auto client = clients_.find(update.id);
+    update.began = client->second.began;
+    update.time = now;
     const bool is_last = update.finish.has_value();
-    listener->second(std::move(update));
-    if (is_last) listeners_.erase(listener);
+    client->second.listener(std::move(update));
+    if (is_last) clients_.erase(client);
   }
   updates_.clear();
 }

@@ -22,8 +22,6 @@ namespace lockstep {
 // it reads between steps.
 class Coordinator final : public Engine {
  public:
-  static constexpr int kMaxWaitingRequests = 4096;
-
   // `rank` must outlive the coordinator.
   explicit Coordinator(Rank& rank);
 
@@ -55,9 +53,15 @@ class Coordinator final : public Engine {
     Listener listener;
   };
 
+  struct Client {
+    Listener listener;
+    std::optional<absl::Time> began;
+  };
+
   bool ReadMailbox(absl::Time wait_until);
   void TendMemory(absl::Time now);
   absl::StatusOr<bool> Step();
+  void NoteNewcomers();
   absl::Time NextChore() const;
   void Abort(RequestId id, const absl::Status& reason);
   void Deliver();
@@ -70,7 +74,7 @@ class Coordinator final : public Engine {
   absl::Time next_survey_;
   LoadLog log_;
   StepPlan plan_;
-  absl::flat_hash_map<RequestId, Listener> listeners_;
+  absl::flat_hash_map<RequestId, Client> clients_;
   std::vector<RequestUpdate> updates_;
 
   mutable absl::Mutex mutex_;

@@ -16,6 +16,8 @@
 
 namespace lockstep {
 
+inline constexpr int kMaxWaitingRequests = 4096;
+
 struct RankInfo {
   int rank = 0;
   std::string host;

@@ -4,7 +4,7 @@
 #include <limits>
 #include <span>
 
-#include "worker/base/status.h"
+#include "worker/base/invalid_field.h"
 
 namespace lockstep {
 namespace {
@@ -16,38 +16,45 @@ constexpr float kSmallest = std::numeric_limits<float>::min();
 template <typename T>
 absl::Status CheckRange(absl::string_view field, T value, T low, T high, absl::string_view wanted) {
   if (low <= value && value <= high) return absl::OkStatus();
-  return InvalidArgument(field, " must be ", wanted, ", not ", value);
+  return InvalidField(field, " must be ", wanted, ", not ", value);
 }
 
 template <typename T>
 absl::Status CheckRange(absl::string_view field, T value, T low, T high) {
   if (low <= value && value <= high) return absl::OkStatus();
-  return InvalidArgument(field, " must be from ", low, " to ", high, ", not ", value);
+  return InvalidField(field, " must be from ", low, " to ", high, ", not ", value);
 }
 
 absl::Status CheckTokens(absl::string_view field, std::span<const TokenId> tokens, int vocab_size) {
   for (const TokenId token : tokens) {
     if (token < 0 || token >= vocab_size) {
-      return InvalidArgument(field, " has the token id ", token,
-                             ", but the model's ids go from 0 to ", vocab_size - 1);
+      return InvalidField(field, " has the token id ", token, ", but the model's ids go from 0 to ",
+                          vocab_size - 1);
     }
   }
   return absl::OkStatus();
 }
 
-absl::Status CheckLength(const Request& request, int max_model_len) {
+absl::Status CheckLength(const Request& request, int max_model_len, const FieldNames& names) {
   const int64_t prompt_length = std::ssize(request.prompt);
-  if (prompt_length == 0) return InvalidArgument("prompt is empty; give at least one token");
+  if (prompt_length == 0) return InvalidField(names.prompt, " is empty; give at least one token");
   const int max_tokens = request.max_tokens.value_or(1);
-  if (max_tokens < 0) return InvalidArgument("max_tokens must be 0 or more, not ", max_tokens);
-  if (prompt_length + max_tokens <= max_model_len) return absl::OkStatus();
-  if (prompt_length >= max_model_len) {
-    return InvalidArgument("prompt has ", prompt_length, " tokens, but the context holds ",
-                           max_model_len, ", the answer included; shorten the prompt");
+  if (max_tokens < 0) return InvalidField(names.max_tokens, " must be 0 or more, not ", max_tokens);
+  const int64_t room = max_model_len - prompt_length;
+  if (max_tokens <= room) {
+    return CheckRange<int64_t>("min_tokens", request.min_tokens, 0,
+                               request.max_tokens.value_or(room));
   }
-  return InvalidArgument("prompt has ", prompt_length, " tokens and max_tokens is ", max_tokens,
-                         ", but the context holds ", max_model_len, "; lower max_tokens to ",
-                         max_model_len - prompt_length, " or shorten the prompt");
+  // Clients know an overflow by these words, and trim their history.
+  const std::string but =
+      absl::StrCat(", but this model's maximum context length is ", max_model_len);
+  if (room <= 0) {
+    return InvalidField(names.prompt, " has ", prompt_length, " tokens", but,
+                        ", the answer included; shorten the prompt");
+  }
+  return InvalidField(names.max_tokens, " is ", max_tokens, " and ", names.prompt, " has ",
+                      prompt_length, " tokens", but, "; lower ", names.max_tokens, " to ", room,
+                      " or shorten the prompt");
 }
 
 absl::Status CheckSampling(const SamplingParams& sampling) {
@@ -64,8 +71,8 @@ absl::Status CheckSampling(const SamplingParams& sampling) {
 
 absl::Status CheckBiases(const std::vector<LogitBias>& biases, int vocab_size) {
   if (biases.size() > kMaxLogitBiases) {
-    return InvalidArgument("logit_bias has ", biases.size(), " entries; the most allowed is ",
-                           kMaxLogitBiases);
+    return InvalidField("logit_bias", " has ", biases.size(), " entries; the most allowed is ",
+                        kMaxLogitBiases);
   }
   for (const LogitBias& entry : biases) {
     RETURN_IF_ERROR(CheckTokens("logit_bias", {&entry.token, 1}, vocab_size));
@@ -76,14 +83,20 @@ absl::Status CheckBiases(const std::vector<LogitBias>& biases, int vocab_size) {
 
 }  // namespace
 
-absl::Status ValidateRequest(const Request& request, const RequestLimits& limits) {
-  RETURN_IF_ERROR(CheckLength(request, limits.max_model_len));
-  RETURN_IF_ERROR(CheckTokens("prompt", request.prompt, limits.vocab_size));
+absl::Status ValidateRequest(const Request& request, const RequestLimits& limits,
+                             const FieldNames& names) {
+  RETURN_IF_ERROR(CheckLength(request, limits.max_model_len, names));
+  RETURN_IF_ERROR(CheckTokens(names.prompt, request.prompt, limits.vocab_size));
   RETURN_IF_ERROR(CheckTokens("stop_token_ids", request.stop_token_ids, limits.vocab_size));
   RETURN_IF_ERROR(CheckSampling(request.sampling));
   RETURN_IF_ERROR(CheckBiases(request.logit_bias, limits.vocab_size));
+  if (request.min_tokens > 0 &&
+      request.logit_bias.size() + request.stop_token_ids.size() > kMaxLogitBiases) {
+    return InvalidField("min_tokens", " allows at most ", kMaxLogitBiases,
+                        " stop tokens and entries of logit_bias together");
+  }
   const int most_logprobs = std::min(kMaxTopLogprobs, limits.vocab_size);
-  RETURN_IF_ERROR(CheckRange("logprobs", request.num_top_logprobs, 0, most_logprobs));
+  RETURN_IF_ERROR(CheckRange(names.logprobs, request.num_top_logprobs, 0, most_logprobs));
   return CheckRange("prompt_logprobs", request.num_prompt_top_logprobs.value_or(0), 0,
                     most_logprobs);
 }

@@ -6,6 +6,8 @@
 #include <vector>
 
 #include <absl/status/status.h>
+#include <absl/strings/string_view.h>
+#include <absl/time/time.h>
 
 #include "kernels/sampling.h"
 #include "kernels/types.h"
@@ -17,6 +19,7 @@ using RequestId = uint64_t;
 struct Request {
   std::vector<TokenId> prompt;
   std::optional<int> max_tokens;  // Unset: the rest of the context. 0 only scores the prompt.
+  int min_tokens = 0;             // No stop token is sampled before this many others.
   SamplingParams sampling;
   std::vector<LogitBias> logit_bias;
   std::vector<TokenId> stop_token_ids;  // With the model's EOS ids, unless those are ignored.
@@ -29,8 +32,16 @@ struct RequestLimits {
   int max_model_len;  // Prompt and output together.
 };
 
-// kInvalidArgument, naming the field, unless every rank can safely run `request`.
-absl::Status ValidateRequest(const Request& request, const RequestLimits& limits);
+// What a protocol calls the fields that protocols do not agree on.
+struct FieldNames {
+  absl::string_view prompt = "prompt";
+  absl::string_view max_tokens = "max_tokens";
+  absl::string_view logprobs = "logprobs";
+};
+
+// An InvalidField, unless every rank can safely run `request`.
+absl::Status ValidateRequest(const Request& request, const RequestLimits& limits,
+                             const FieldNames& names = {});
 
 struct ScoredToken {
   TokenId token;
@@ -52,6 +63,10 @@ struct RequestUpdate {
   int num_cached_tokens = 0;  // Of the prompt, from the prefix cache. The same in every update.
   std::optional<FinishReason> finish;
   absl::Status error;  // With kError.
+
+  // The engine adds these, since the scheduler has no clock.
+  std::optional<absl::Time> began;  // When the request first left the queue.
+  absl::Time time;
 };
 
 }  // namespace lockstep

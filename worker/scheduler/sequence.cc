@@ -8,6 +8,8 @@
 namespace lockstep {
 namespace {
 
+constexpr float kBanningBias = -1e9F;  // Finite even at the lowest temperature.
+
 ScoredToken ToScoredToken(const ReadoutResult& result, int num_top) {
   return {result.chosen.token,
           result.chosen.logprob,
@@ -57,6 +59,9 @@ Promise Sequence::Plan(Range positions, StepPlan& plan) {
   if (length < final_length) {
     const int first_bias = static_cast<int>(plan.biases.size());
     plan.biases.insert(plan.biases.end(), request.logit_bias.begin(), request.logit_bias.end());
+    if (length - prompt_length < request.min_tokens) {
+      for (const TokenId stop : request.stop_token_ids) plan.biases.push_back({stop, kBanningBias});
+    }
     plan.readouts.push_back({.row = plan.num_rows() - 1,
                              .target = kSampled,
                              .num_top = request.num_top_logprobs,

@@ -16,6 +16,7 @@ Detokenizer::Detokenizer(const Tokenizer& tokenizer, Options options)
       skip_special_tokens_(options.skip_special_tokens),
       kept_special_tokens_(std::move(options.kept_special_tokens)),
       num_spaces_to_strip_(options.continues_text ? 0 : decoder_->num_stripped_spaces()),
+      num_unstoppable_tokens_(options.num_unstoppable_tokens),
       stop_strings_(std::move(options.stop_strings), options.include_stop_string) {}
 
 bool Detokenizer::Skips(TokenId id) const {
@@ -24,6 +25,7 @@ bool Detokenizer::Skips(TokenId id) const {
 }
 
 std::string Detokenizer::Push(TokenId id) {
+  --num_unstoppable_tokens_;
   const absl::string_view bytes = decoder_->Bytes(id);
   if (bytes.empty() || Skips(id)) return "";
   std::string text;
@@ -78,7 +80,7 @@ void Detokenizer::TakeRest(std::string& text) {
 std::string Detokenizer::Release(absl::string_view text) {
   while (num_spaces_to_strip_ > 0 && absl::ConsumePrefix(&text, " ")) --num_spaces_to_strip_;
   if (!text.empty()) num_spaces_to_strip_ = 0;
-  return stop_strings_.Push(text);
+  return num_unstoppable_tokens_ < 0 ? stop_strings_.Push(text) : std::string(text);
 }
 
 std::string Decode(const Tokenizer& tokenizer, std::span<const TokenId> ids,

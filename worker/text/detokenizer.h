@@ -23,6 +23,7 @@ class Detokenizer {
     std::vector<std::string> stop_strings;  // None is empty.
     // The text ends with the stop string that matched, so none of it is held back.
     bool include_stop_string = false;
+    int num_unstoppable_tokens = 0;  // Stop strings are looked for only after this many.
     bool skip_special_tokens = true;
     std::vector<TokenId> kept_special_tokens;  // Shown even so, as tool-call markers must be.
     // The tokens continue a prompt, so the space that starts the first word is part of the text.
@@ -37,6 +38,8 @@ class Detokenizer {
 
   // What is still held when the sequence ends for another reason.
   std::string Flush();
+
+  bool has_stop_strings() const { return !stop_strings_.empty(); }
 
   // The stop string that ended the text, or null.
   const std::string* matched_stop() const { return stop_strings_.matched(); }
@@ -54,7 +57,8 @@ class Detokenizer {
   bool skip_special_tokens_;
   std::vector<TokenId> kept_special_tokens_;
   int num_spaces_to_strip_;
-  std::string unfinished_;  // Between calls, the start of one character.
+  int64_t num_unstoppable_tokens_;  // Negative once they have passed.
+  std::string unfinished_;          // Between calls, the start of one character.
   // Whether the last token was a <0xNN>, and whether the run of those has had a bad byte.
   enum class ByteRun { kNone, kValid, kBroken } byte_run_ = ByteRun::kNone;
   StopStrings stop_strings_;

@@ -29,6 +29,7 @@ class StopStrings {
   // The start of a stop string that is held back, when no more text will come.
   std::string Flush();
 
+  bool empty() const { return searches_.empty(); }
   const std::string* matched() const { return matched_ ? &searches_[*matched_].text : nullptr; }
 
  private:

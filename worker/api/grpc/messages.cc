@@ -5,7 +5,9 @@
 #include <utility>
 #include <vector>
 
+#include <google/protobuf/stubs/logging.h>
 #include <google/protobuf/wire_format_lite.h>
+#include <nlohmann/json.hpp>
 
 #include "worker/base/status.h"
 
@@ -14,23 +16,34 @@ namespace {
 
 // The two requests name these fields alike.
 template <typename Message>
-Prompt TakeTextOrChat(Message& request) {
-  if (request.has_prompt()) {
-    TextPrompt text{.text = std::move(*request.mutable_prompt())};
-    if (request.has_add_special_tokens()) text.add_special_tokens = request.add_special_tokens();
-    return text;
-  }
-  ChatPrompt chat;
-  chat.messages.reserve(request.messages_size());
-  for (v1::ChatMessage& message : *request.mutable_messages()) {
-    chat.messages.push_back({.role = std::move(*message.mutable_role()),
-                             .content = std::move(*message.mutable_content())});
-  }
-  if (request.has_add_special_tokens()) chat.add_special_tokens = request.add_special_tokens();
+absl::StatusOr<TextPrompt> TakeChat(const ServedModel& model, Message& request,
+                                    const MemoryCheck& check) {
+  constexpr size_t kJsonBytesPerMessage = 288;  // Apart from its text, which is moved there.
+  const size_t json_bytes = request.messages_size() * kJsonBytesPerMessage;
+  RETURN_IF_ERROR(check(json_bytes));
+  Json chat = Json::object();
   if (request.has_add_generation_prompt()) {
-    chat.add_generation_prompt = request.add_generation_prompt();
+    chat["add_generation_prompt"] = request.add_generation_prompt();
   }
-  return chat;
+  Json& messages = chat["messages"];
+  for (v1::ChatMessage& message : *request.mutable_messages()) {
+    messages.push_back({{"role", std::move(*message.mutable_role())},
+                        {"content", std::move(*message.mutable_content())}});
+  }
+  return RenderChat(model, chat, OnTopOf(json_bytes, check));
+}
+
+template <typename Message>
+absl::StatusOr<Prompt> TakeTextOrChat(const ServedModel& model, Message& request,
+                                      const MemoryCheck& check) {
+  TextPrompt prompt;
+  if (request.has_prompt()) {
+    prompt.text = std::move(*request.mutable_prompt());
+  } else {
+    ASSIGN_OR_RETURN(prompt, TakeChat(model, request, check));
+  }
+  if (request.has_add_special_tokens()) prompt.add_special_tokens = request.add_special_tokens();
+  return prompt;
 }
 
 void WriteEnding(const Ending& ending, v1::GenerateResponse& out) {
@@ -125,7 +138,21 @@ int64_t ParsedBytes(const google::protobuf::Descriptor& type, absl::string_view 
   return total;
 }
 
-absl::StatusOr<Prompt> TakePrompt(v1::GenerateRequest& request) {
+absl::Status Parse(std::string bytes, google::protobuf::Message& message, Charge& charge) {
+  // `bytes` go once parsed, and their share then covers the strings that are copied out.
+  RETURN_IF_ERROR(charge.Resize(std::ssize(bytes) + ParsedBytes(*message.GetDescriptor(), bytes)));
+  const google::protobuf::LogSilencer silencer;
+  if (message.ParseFromString(std::exchange(bytes, {}))) return absl::OkStatus();
+  return InvalidArgument("the request is not a valid ", message.GetTypeName(),
+                         "; its strings must be UTF-8");
+}
+
+absl::Cord Serialize(const google::protobuf::Message& message) {
+  return absl::Cord(message.SerializeAsString());
+}
+
+absl::StatusOr<Prompt> TakePrompt(const ServedModel& model, v1::GenerateRequest& request,
+                                  const MemoryCheck& check) {
   const auto& ids = request.prompt_token_ids();
   const int num_inputs = request.has_prompt() + !ids.empty() + !request.messages().empty();
   if (num_inputs != 1) {
@@ -133,15 +160,16 @@ absl::StatusOr<Prompt> TakePrompt(v1::GenerateRequest& request) {
                            num_inputs);
   }
   if (!ids.empty()) return std::vector<TokenId>(ids.begin(), ids.end());
-  return TakeTextOrChat(request);
+  return TakeTextOrChat(model, request, check);
 }
 
-absl::StatusOr<Prompt> TakePrompt(v1::TokenizeRequest& request) {
+absl::StatusOr<Prompt> TakePrompt(const ServedModel& model, v1::TokenizeRequest& request,
+                                  const MemoryCheck& check) {
   const int num_inputs = request.has_prompt() + !request.messages().empty();
   if (num_inputs != 1) {
     return InvalidArgument("give exactly one of prompt and messages, not ", num_inputs);
   }
-  return TakeTextOrChat(request);
+  return TakeTextOrChat(model, request, check);
 }
 
 GenerationOptions ReadOptions(const v1::SamplingParams& sampling) {
@@ -171,13 +199,13 @@ GenerationOptions ReadOptions(const v1::SamplingParams& sampling) {
   return options;
 }
 
-ResponseBuilder::ResponseBuilder(std::span<const TokenId> prompt, bool with_logprobs)
+GrpcReply::GrpcReply(std::span<const TokenId> prompt, bool with_logprobs)
     : with_logprobs_(with_logprobs) {
   rest_.mutable_prompt_token_ids()->Assign(prompt.begin(), prompt.end());
 }
 
-int64_t ResponseBuilder::MaxLogprobsBytes(const Request& request, const RequestLimits& limits,
-                                          bool streams) const {
+int64_t GrpcReply::MaxLogprobsBytes(const Request& request, const RequestLimits& limits,
+                                    bool streams) const {
   const int64_t prompt_length = std::ssize(request.prompt);
   int64_t bytes = 0;
   if (request.num_prompt_top_logprobs) {
@@ -191,13 +219,13 @@ int64_t ResponseBuilder::MaxLogprobsBytes(const Request& request, const RequestL
   return bytes;
 }
 
-void ResponseBuilder::AddPromptLogprob(const ScoredToken& token) {
+void GrpcReply::AddPromptScore(int /*choice*/, const ScoredToken& token) {
   v1::GenerateResponse part;
   WriteScoredToken(token, *part.add_prompt_logprobs());
   logprobs_.Append(part.SerializeAsString());
 }
 
-void ResponseBuilder::Add(const Chunk& chunk) {
+void GrpcReply::Add(int /*choice*/, const Chunk& chunk) {
   rest_.mutable_text()->append(chunk.text);
   if (chunk.token) rest_.add_token_ids(chunk.token->token);
   if (chunk.token && with_logprobs_) {
@@ -208,19 +236,21 @@ void ResponseBuilder::Add(const Chunk& chunk) {
   if (chunk.ending) WriteEnding(*chunk.ending, rest_);
 }
 
-int64_t ResponseBuilder::bytes() const {
-  return static_cast<int64_t>(logprobs_.size() + rest_.text().capacity() +
-                              rest_.token_ids().Capacity() * sizeof(TokenId));
+Reply::Size GrpcReply::draft_size() const {
+  const size_t rest_bytes =
+      rest_.text().capacity() + rest_.token_ids().Capacity() * sizeof(TokenId);
+  return {static_cast<int64_t>(logprobs_.size() + rest_bytes), std::ssize(logprobs_)};
 }
 
-absl::Cord ResponseBuilder::Take(RequestId id) {
-  rest_.set_request_id(absl::StrCat(id));
+absl::Cord GrpcReply::Take(bool /*is_last*/) {
+  rest_.set_request_id(absl::StrCat(id_));
   absl::Cord message = std::exchange(logprobs_, {});
   message.Append(std::exchange(rest_, {}).SerializeAsString());
   return message;
 }
 
-v1::GetStatusResponse DescribeServer(const ServedModel& model, const Engine& engine) {
+v1::GetStatusResponse DescribeServer(const ServedModel& model, const Engine& engine,
+                                     const EngineLoad& load) {
   v1::GetStatusResponse status;
   status.set_model(model.name);
   status.set_max_model_len(engine.limits().max_model_len);
@@ -239,7 +269,6 @@ v1::GetStatusResponse DescribeServer(const ServedModel& model, const Engine& eng
   status.mutable_caps()->set_queued_bytes(engine.caps().queued_bytes);
   status.mutable_caps()->set_unsent_bytes(engine.caps().unsent_bytes);
 
-  const EngineLoad load = engine.load();
   status.set_num_requests_running(load.num_running);
   status.set_num_requests_waiting(load.num_waiting);
   status.set_num_kv_pages(load.num_kv_pages);

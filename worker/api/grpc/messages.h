@@ -10,6 +10,8 @@
 #include "lockstep/v1/generate.pb.h"
 #include "worker/api/generation.h"
 #include "worker/api/prompt.h"
+#include "worker/api/queue_budget.h"
+#include "worker/api/reply.h"
 #include "worker/api/served_model.h"
 #include "worker/api/transcriber.h"
 #include "worker/engine/engine.h"
@@ -20,35 +22,42 @@ namespace lockstep {
 // take. Two bytes on the wire can stand for a hundred.
 int64_t ParsedBytes(const google::protobuf::Descriptor& type, absl::string_view bytes);
 
+// Charges for `message` first.
+absl::Status Parse(std::string bytes, google::protobuf::Message& message, Charge& charge);
+
+absl::Cord Serialize(const google::protobuf::Message& message);
+
 // Takes the text out of `request`. kInvalidArgument unless it has exactly one input.
-absl::StatusOr<Prompt> TakePrompt(v1::GenerateRequest& request);
-absl::StatusOr<Prompt> TakePrompt(v1::TokenizeRequest& request);
+absl::StatusOr<Prompt> TakePrompt(const ServedModel& model, v1::GenerateRequest& request,
+                                  const MemoryCheck& check);
+absl::StatusOr<Prompt> TakePrompt(const ServedModel& model, v1::TokenizeRequest& request,
+                                  const MemoryCheck& check);
 
 GenerationOptions ReadOptions(const v1::SamplingParams& sampling);
 
 // Makes the GenerateResponses of one call. Logprobs are serialized as they come, since as objects
 // they take five times the room; messages that are joined end to end read as one.
-class ResponseBuilder {
+class GrpcReply final : public Reply {
  public:
-  ResponseBuilder(std::span<const TokenId> prompt, bool with_logprobs);
+  GrpcReply(std::span<const TokenId> prompt, bool with_logprobs);
 
   // The most that logprobs can add to the first response to `request`, which is valid.
   int64_t MaxLogprobsBytes(const Request& request, const RequestLimits& limits, bool streams) const;
 
-  void AddPromptLogprob(const ScoredToken& token);
-  void Add(const Chunk& chunk);
-
-  // The memory of what has been added since the last Take.
-  int64_t bytes() const;
-
-  absl::Cord Take(RequestId id);
+  void Begin(RequestId id) override { id_ = id; }
+  void AddPromptScore(int choice, const ScoredToken& token) override;
+  void Add(int choice, const Chunk& chunk) override;
+  absl::Cord Take(bool is_last) override;
+  Size draft_size() const override;
 
  private:
   const bool with_logprobs_;
+  RequestId id_ = 0;
   absl::Cord logprobs_;
   v1::GenerateResponse rest_;
 };
 
-v1::GetStatusResponse DescribeServer(const ServedModel& model, const Engine& engine);
+v1::GetStatusResponse DescribeServer(const ServedModel& model, const Engine& engine,
+                                     const EngineLoad& load);
 
 }  // namespace lockstep

@@ -36,7 +36,7 @@ class HttpCall : public Call {
 
   // Sends the headers of an event stream. From here on messages go out as they are, joined end to
   // end, and Fail sends its body as a last event. A Send that comes first implies it.
-  virtual void BeginStream() = 0;
+  void BeginStream() override = 0;
 };
 
 struct HttpError {

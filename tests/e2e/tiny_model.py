@@ -1,0 +1,39 @@
+"""The tiny Llama 3 that the tests of the APIs serve, with what transformers recorded of it."""
+
+import json
+import shutil
+
+import numpy as np
+from safetensors import safe_open
+from tokenizers import Tokenizer
+
+from tests.e2e.harness import MODELS, lockstep
+
+MODEL = MODELS / "llama3"
+CONTEXT = 131072  # Far more than a test waits for, so only a cancellation ends a request.
+VOCAB_SIZE = 300
+BOS, EOS, END = 1, 2, 4
+
+TOKENIZER = Tokenizer.from_file(str(MODEL / "tokenizer.json"))
+with safe_open(MODEL / "reference.safetensors", "numpy") as recorded:
+    PROMPT = recorded.get_tensor("token_ids").tolist()
+    LOGITS = recorded.get_tensor("logits").astype(np.float64)
+LOGPROBS = LOGITS - np.log(np.exp(LOGITS).sum(axis=-1, keepdims=True))  # After each of PROMPT.
+TOLERANCE = 2e-4  # With --dtype float32.
+# Leaves the sampler nothing but letters, so that text can be cut anywhere.
+LETTERS = {TOKENIZER.token_to_id(letter): 100 for letter in "abcdefghijklmnopqrstuvwxyz"}
+
+
+def copy_with_long_context(parent):
+    folder = shutil.copytree(MODEL, parent / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": CONTEXT}))
+    return folder
+
+
+def serve_tightly(serve, folder):
+    """Runs two requests at a time, and has not a byte more than its plan needs."""
+    flags = [folder, "--max-num-seqs", 2, "--kv-cache-policy", "fixed", "--threads", 1]
+    [rank] = json.loads(lockstep("plan", *flags, "--json").stdout)["ranks"]
+    parts = "weights", "workspace", "overhead", "kv_ceiling"
+    return serve(*flags, "--memory-limit", sum(rank[f"{p}_bytes"] for p in parts))

@@ -1,0 +1,69 @@
+#include "worker/api/server.h"
+
+#include "worker/api/grpc/generate.h"
+#include "worker/api/grpc/health.h"
+#include "worker/api/grpc/transport.h"
+#include "worker/api/http/transport.h"
+#include "worker/api/routes/openai.h"
+#include "worker/api/routes/routes.h"
+#include "worker/api/service.h"
+#include "worker/base/status.h"
+
+namespace lockstep {
+namespace {
+
+class Server final : public ApiServer {
+ public:
+  explicit Server(const RequestPolicy& policy) : service_(policy) {}
+
+  absl::Status Start(const ListenOptions& options, Patience patience) {
+    ASSIGN_OR_RETURN(grpc_, RpcTransport::Listen(options, patience,
+                                                 {GenerateService(service_), health_.Describe()}));
+    ASSIGN_OR_RETURN(
+        http_, HttpTransport::Listen(options, patience, *grpc_, HttpRoutes(service_), OpenAiError));
+    service_.Attach(*grpc_);
+    service_.OnChange([this] { health_.Update(); });
+    grpc_->Start();
+    http_->Start();
+    return absl::OkStatus();
+  }
+
+  ~Server() override {
+    if (http_ == nullptr) return;
+    grpc_->Post([this] {
+      service_.Drain();
+      health_.EndWatches();
+    });
+    http_->Close();
+    grpc_->Close();
+  }
+
+  int grpc_port() const override { return grpc_->port(); }
+  int http_port() const override { return http_->port(); }
+
+  void Serve(const ServedModel& model, Engine& engine) override {
+    grpc_->Post([this, &model, &engine] { service_.Serve(model, engine); });
+  }
+
+  void Drain() override {
+    grpc_->Post([this] { service_.Drain(); });
+  }
+
+ private:
+  std::unique_ptr<RpcTransport> grpc_;  // And the event loop, which the others post to.
+  std::unique_ptr<HttpTransport> http_;
+  Service service_;
+  HealthService health_{service_};
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<ApiServer>> ApiServer::Listen(const ListenOptions& options,
+                                                             const RequestPolicy& policy,
+                                                             Patience patience) {
+  auto server = std::make_unique<Server>(policy);
+  RETURN_IF_ERROR(server->Start(options, patience));
+  return server;
+}
+
+}  // namespace lockstep
