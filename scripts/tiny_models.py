@@ -7,7 +7,7 @@ import torch
 
 Config = dict[str, Any]
 
-NUM_TOKENS = 100  # Of the prompt whose logits are recorded.
+LEARNED_POSITIONS = 384  # As many as any test needs, since each is a row of weights.
 
 SPECIAL_TOKENS = ["<|pad|>", "<|bos|>", "<|eos|>", "<|turn|>", "<|end|>"]
 PAD, BOS, EOS, TURN, END = range(len(SPECIAL_TOKENS))
@@ -43,7 +43,7 @@ def opt_sizes(*, layers: int, hidden: int, heads: int, ffn: int, vocab: int) -> 
         "num_attention_heads": heads,
         "ffn_dim": ffn,
         "vocab_size": vocab,
-        "max_position_embeddings": NUM_TOKENS,
+        "max_position_embeddings": LEARNED_POSITIONS,
         **TOKEN_IDS,
     }
 
@@ -54,7 +54,7 @@ def gpt2_sizes(*, layers: int, hidden: int, heads: int, vocab: int) -> Config:
         "n_embd": hidden,
         "n_head": heads,
         "vocab_size": vocab,
-        "n_positions": NUM_TOKENS,
+        "n_positions": LEARNED_POSITIONS,
         **TOKEN_IDS,
     }
 
@@ -168,7 +168,6 @@ MODELS = {
         },
         old_spelling=True,
     ),
-    # The tables of positions of these three are used to their last row.
     "gpt2": TinyModel(
         {
             "model_type": "gpt2",

@@ -12,6 +12,7 @@ from tiny_models import BOS, EOS, PAD, SPECIAL_TOKENS, Config, gpt2_sizes, opt_s
 from tokenizers import Tokenizer, decoders, models, processors
 
 VOCAB_SIZE = 64
+CONTEXT = 100  # Where positions are learned.
 RUN = 32  # The smallest group that any of the formats uses.
 
 
@@ -40,11 +41,12 @@ def decoder(
 
 def opt(**others: Any) -> Config:
     shape = opt_sizes(layers=1, hidden=96, heads=3, ffn=128, vocab=VOCAB_SIZE)
-    return {"model_type": "opt", **shape, **others}
+    return {"model_type": "opt", **shape, "max_position_embeddings": CONTEXT, **others}
 
 
 def gpt2() -> Config:
-    return {"model_type": "gpt2", **gpt2_sizes(layers=1, hidden=72, heads=3, vocab=VOCAB_SIZE)}
+    shape = gpt2_sizes(layers=1, hidden=72, heads=3, vocab=VOCAB_SIZE)
+    return {"model_type": "gpt2", **shape, "n_positions": CONTEXT}
 
 
 def random_tokens(*shape: int) -> torch.Tensor:

@@ -180,8 +180,8 @@ TEST(CheckpointTest, TransposesAndSeparatesGpt2sMatrices) {
 TEST(CheckpointTest, RefusesAContextLongerThanItsTableOfPositions) {
   ModelCopy model("opt");
   ++model.config.max_positions;
-  EXPECT_THAT(model.Open(), IsRefusedWith("embed_positions.weight has shape [102, 48], but "
-                                          "config.json calls for [103, 48]"));
+  EXPECT_THAT(model.Open(), IsRefusedWith("embed_positions.weight has shape [386, 48], but "
+                                          "config.json calls for [387, 48]"));
 }
 
 TEST(CheckpointTest, AcceptsGemmasNewNames) {

@@ -80,10 +80,10 @@ def test_a_server_holds_what_was_planned_and_generates_to_its_last_position(serv
     for plan, rank in zip(planned, held, strict=True):
         assert [rank[key] for key in FIXED_BYTES] == [plan[key] for key in FIXED_BYTES]
 
-    request = pb.GenerateRequest(prompt_token_ids=[7] * 90, sampling={"ignore_eos": True})
+    request = pb.GenerateRequest(prompt_token_ids=[7] * 374, sampling={"ignore_eos": True})
     assert len(server.stub.Generate(request, timeout=TIMEOUT).token_ids) == 10
 
 
 def test_the_context_cannot_outgrow_the_table_of_positions():
-    refused = lockstep("plan", MODELS / "opt", "--max-model-len", 101)
-    assert_refused(refused, 2, "longer than the model's context; use 100 or less")
+    refused = lockstep("plan", MODELS / "opt", "--max-model-len", 385)
+    assert_refused(refused, 2, "longer than the model's context; use 384 or less")
