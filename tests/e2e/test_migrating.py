@@ -2,10 +2,10 @@
 
 import json
 import os
-import re
 import shutil
 from pathlib import Path
 
+import grpc
 import pytest
 
 from tests.checkpoint.hub.mock_hub import REPO, MockHub
@@ -47,12 +47,13 @@ def test_a_vllm_line_with_a_config_file(serve, pb, tmp_path):
     assert (status.model, len(status.ranks)) == ("first", 2)
     assert server.log.count("trust-remote-code: ignored") == 1
     assert server.log.count("tool-call parser mistral, reasoning parser none") == 1
-    assert re.search(rf"ready: gRPC on {server.address}\s", server.log)
+    assert f"ready: gRPC on {server.address} and HTTP on {server.endpoint['http']}\n" in server.log
 
     prompt = server.stub.Tokenize(pb.TokenizeRequest(messages=CHAT)).token_ids
     assert server.stub.Detokenize(pb.DetokenizeRequest(token_ids=prompt)).text == "Hello\n[Hi]"
     greedy = generate(server, pb, {"temperature": 0, "max_tokens": 9}, messages=CHAT)
-    assert generate(server, pb, {}, messages=CHAT).token_ids == greedy.token_ids
+    assert generate(server, pb, {"max_tokens": 50}, messages=CHAT).token_ids == greedy.token_ids
+    assert len(generate(server, pb, {"max_tokens": 2}, messages=CHAT).token_ids) == 2
 
 
 def test_a_tgi_line_with_its_variables(serve, pb, folder):
@@ -70,8 +71,10 @@ def test_a_tgi_line_with_its_variables(serve, pb, folder):
     assert status.num_kv_pages * 32 == 20000
     assert server.address.startswith("127.0.0.1:")
 
-    generate(server, pb, {"max_tokens": 1}, prompt_token_ids=[7] * 3000)
+    generate(server, pb, {"max_tokens": 1}, prompt_token_ids=[7] * 2100)
     assert server.stub.GetStatus(pb.GetStatusRequest()).num_steps == status.num_steps + 1
+    with pytest.raises(grpc.RpcError, match="8000"):
+        generate(server, pb, {"max_tokens": 1}, prompt_token_ids=[7] * 8001)
 
     def planned(*flags, env=None):
         result = lockstep("plan", folder, *flags, "--json", env=os.environ | (env or {}))
@@ -94,7 +97,7 @@ def test_the_kv_pool_bounds_a_context_that_is_left_out():
         ("MAX_BATCH_TOTAL_TOKENS=64", "--max-model-len 128", "cannot hold one request"),
         ("SHARDED=true", "--trust-remote-code", "add --num-shard"),
         ("", "--chat-template no/such.jinja", "--chat-template: cannot"),
-        ("", "--chat-template {%if", "--chat-template: "),
+        ("", "--chat-template {%if", "lockstep: --chat-template: line 1"),
         ("", "--generation-config no/such", "give auto, vllm or a folder"),
         ("", "--override-generation-config.top_p 2", "--override-generation-config: top_p"),
         ("", f"--tokenizer {MODELS}", "has no tokenizer"),

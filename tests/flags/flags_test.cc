@@ -256,7 +256,8 @@ chat-template: |
   end
 )";
   for (const std::string& text :
-       {yaml, "\xEF\xBB\xBF" + absl::StrReplaceAll(yaml, {{"\n", "\r\n"}})}) {
+       {yaml, "\xEF\xBB\xBF" + absl::StrReplaceAll(yaml, {{"\n", "\r\n"}}),
+        absl::StrReplaceAll(yaml, {{"\n", "\r"}})}) {
     ASSERT_OK_AND_ASSIGN(const Launch launch, ReadWith(text, "PORT=2 MAX_BATCH_SIZE=3 -tp 4"));
     const JobOptions& job = launch.options;
     EXPECT_EQ(job.source.model, "a/b");

@@ -31,13 +31,20 @@ SamplingParams ChooseSampling(const GenerationOptions& asked, const GenerationCo
 }
 
 // A default limit yields to the context: a client is not refused for what it never asked.
-std::optional<int> ChooseMaxTokens(const GenerationOptions& asked, const GenerationConfig& model,
+std::optional<int> WantedMaxTokens(const GenerationOptions& asked, const GenerationConfig& model,
                                    int64_t room) {
   if (asked.max_tokens) return asked.max_tokens;
   const std::optional<int> usual =
       asked.default_max_tokens ? asked.default_max_tokens : model.max_new_tokens;
   if (usual && std::max(*usual, asked.min_tokens) < room) return std::max(*usual, asked.min_tokens);
   return std::nullopt;
+}
+
+std::optional<int> ChooseMaxTokens(const GenerationOptions& asked, const GenerationConfig& model,
+                                   int64_t room) {
+  const std::optional<int> wanted = WantedMaxTokens(asked, model, room);
+  const bool cut = model.limits_new_tokens && model.max_new_tokens < (wanted ? *wanted : room);
+  return cut ? model.max_new_tokens : wanted;
 }
 
 int64_t HeldBytes(const Request& request, const std::vector<std::string>& stops) {

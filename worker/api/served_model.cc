@@ -55,15 +55,12 @@ absl::StatusOr<std::string> TemplateText(const std::string& file_or_text) {
 absl::Status LoadChatTemplate(const std::filesystem::path& folder, const ModelOverrides& overrides,
                               ServedModel& model) {
   const absl::StatusOr<std::string> text = TemplateText(overrides.chat_template);
-  if (text.ok()) {
-    model.chat_template =
-        ChatTemplate::Load(folder, {.source = *text, .variables = overrides.template_kwargs});
-  } else {
-    model.chat_template = text.status();
-  }
+  if (!text.ok()) return InvalidArgument("--chat-template: ", text.status().message());
+  model.chat_template =
+      ChatTemplate::Load(folder, {.source = *text, .variables = overrides.template_kwargs});
   if (!model.chat_template.ok()) {
-    if (overrides.chat_template.empty()) return absl::OkStatus();
-    return InvalidArgument("--chat-template: ", model.chat_template.status().message());
+    return text->empty() ? absl::OkStatus()
+                         : InvalidArgument(model.chat_template.status().message());
   }
   const ReplyFormat found = (*model.chat_template)->reply_format();
   model.reply_format = {overrides.tool_format.value_or(found.tools),

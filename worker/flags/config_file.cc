@@ -2,6 +2,7 @@
 
 #include <yaml-cpp/yaml.h>
 
+#include <algorithm>
 #include <cmath>
 #include <filesystem>
 #include <system_error>
@@ -119,8 +120,10 @@ absl::StatusOr<std::vector<Setting>> ReadConfigFile(const std::string& path, con
   if (std::filesystem::file_size(path, error) > kMaxFileBytes && !error) {
     return InvalidArgument("--config: ", path, " is over 1 MiB; name a YAML file of flags");
   }
-  const absl::StatusOr<std::string> text = ReadTextFile(path);
+  absl::StatusOr<std::string> text = ReadTextFile(path);
   if (!text.ok()) return WithContext("--config", text.status());
+  // To yaml-cpp, a file whose lines end in CR alone is one line: perhaps just a comment.
+  if (!absl::StrContains(*text, '\n')) std::ranges::replace(*text, '\r', '\n');
   try {
     return ReadSettings(*text, path, flags);
   } catch (const YAML::Exception& failure) {
