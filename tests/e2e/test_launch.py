@@ -194,7 +194,7 @@ def test_a_job_needs_no_room_on_disk():
     assert result.returncode == 0, result.stderr
 
 
-def test_the_ranks_listen_only_on_the_grpc_port(serve):
+def test_the_ranks_listen_only_on_their_two_ports(serve):
     server = serve(MODEL, "-np", 2)
     folders = [Path(f"/proc/{rank['pid']}/fd") for rank in server.endpoint["ranks"]]
     sockets = {str(fd.readlink()) for folder in folders for fd in folder.iterdir()}
@@ -204,7 +204,7 @@ def test_the_ranks_listen_only_on_the_grpc_port(serve):
             _, address, _, state, *_, inode = line.split()[:10]
             if state == "0A" and f"socket:[{inode}]" in sockets:  # 0A is LISTEN.
                 ports.add(int(address.partition(":")[2], 16))
-    assert ports == {int(server.address.partition(":")[2])}
+    assert ports == {int(server.endpoint[name].partition(":")[2]) for name in ("grpc", "http")}
 
 
 def test_odd_paths_and_prompts_stay_text(tmp_path, on_one_rank):
