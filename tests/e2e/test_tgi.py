@@ -51,7 +51,7 @@ def test_details_have_the_tokens_and_their_logprobs(client, greedy):
     assert [token.id for token in details.tokens] == greedy["token_ids"]
     logprobs = [token.logprob for token in details.prefill + details.tokens]
     assert logprobs == greedy["logprobs"]["token_logprobs"]
-    assert [(len(top), top[0].id) for top in details.top_tokens] == [
+    assert [(len(top), top[0]["id"]) for top in details.top_tokens] == [
         (2, token) for token in greedy["token_ids"]
     ]
 
