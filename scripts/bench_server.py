@@ -27,6 +27,7 @@ pb, stubs = grpc.protos_and_services("lockstep/v1/generate.proto")
 @dataclass
 class Server:
     address: str
+    url: str
     stub: Any
     pids: list[int]
 
@@ -47,7 +48,8 @@ def serve(*arguments: object) -> Iterator[Server]:
             options = [("grpc.enable_http_proxy", 0)]
             with grpc.insecure_channel(endpoint["grpc"], options) as channel:
                 pids = [rank["pid"] for rank in endpoint["ranks"]]
-                yield Server(endpoint["grpc"], stubs.GenerateServiceStub(channel), pids)
+                url = f"http://{endpoint['http']}"
+                yield Server(endpoint["grpc"], url, stubs.GenerateServiceStub(channel), pids)
         finally:
             process.send_signal(signal.SIGINT)
             process.wait()
