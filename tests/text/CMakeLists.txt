@@ -1,5 +1,6 @@
 lockstep_test(text
-  SOURCES detokenizer_test.cc small_tokenizers.cc tokenizer_test.cc
+  SOURCES detokenizer_test.cc shortcuts_test.cc small_tokenizers.cc tokenizer_folder_test.cc
+          tokenizer_test.cc
   LIBRARIES lockstep::text)
 
 # Driven by test_tokenizer.py.

@@ -158,7 +158,7 @@ TEST(TokenizerProperty, MergesAsTheDefinitionSays) {
       if (std::ranges::count(file.merges, std::pair(left, right)) == 0) file.AddMerge(left, right);
     }
     std::ranges::shuffle(file.merges, random);
-    Strings words = file.tokens;  // Twice each, as the first time teaches a short cut.
+    Strings words = file.tokens;  // Twice each, as the second time comes from the cache.
     words.insert(words.end(), file.tokens.begin(), file.tokens.end());
     for (int i = 0; i < 6; ++i) words.push_back(RandomText(random, letters, 130));
     if (seed % 2 == 1) {  // With every byte covered, words are cut before they are merged.
@@ -227,8 +227,8 @@ TEST(TokenizerJson, NamesTheDamagedField) {
   ExpectRefused(
       kInvalid,
       {
-          {R"("t": 259)", R"("t": -1)", R"(model.vocab: "t" needs an id from 0 to 4194303)"},
-          {R"("t": 259)", R"("t": 4194304)", R"("t" needs an id)"},
+          {R"("t": 259)", R"("t": -1)", R"(model.vocab: "t" needs an id from 0 to 2097151)"},
+          {R"("t": 259)", R"("t": 2097152)", R"("t" needs an id)"},
           {R"("t": 259)", R"("t": 260)", R"("t" and "h" share id 260)"},
           {R"("t": 259)", R"("h": 259)", R"("h" is listed twice)"},
           {R"(["th", "e"])", R"(["th", "\n"])",
@@ -261,6 +261,7 @@ TEST(TokenizerJson, NamesTheUnsupportedComponent) {
           {R"("ByteFallback")", R"("WordPiece")", "WordPiece"},
           {R"({"type": "Fuse"},)", "", R"(decoder.decoders[2].type: no support for "Strip")"},
           {R"({"type": "Fuse"},)", Repeat(R"({"type": "Fuse"},)", 14), "more than 16 steps"},
+          {R"("content": "▁")", R"("content": "▁▁▁▁▁▁")", "normalizer: no support for steps that"},
           {R"("stop": 0)", R"("stop": 1)", "anything but leading spaces"},
           {R"("decoder")", R"("other")", "without a decoder"},
       });

@@ -19,7 +19,7 @@ constexpr int64_t kProgramBytes = 37 * kMiB;
 constexpr int64_t kMpiBytesPerPeer = 256 * kKiB;
 constexpr int64_t kStackBytes = 64 * kKiB;
 
-// Vocabularies of 32,000 to 262,144 tokens measure 62 to 117. Parsing one takes three times that,
+// Vocabularies of 32,000 to 152,000 tokens measure 110 to 125. Parsing one takes three times that,
 // but it ends before the weights and the rows of logits, which are larger still, are allocated.
 constexpr int64_t kTokenizerBytesPerToken = 128;
 

@@ -1,10 +1,13 @@
 #include "worker/text/added_tokens.h"
 
 #include <algorithm>
+#include <bit>
 
+#include <absl/strings/match.h>
 #include <utf8proc.h>
 
 #include "worker/base/status.h"
+#include "worker/text/byte_block.h"
 #include "worker/text/utf8.h"
 
 namespace lockstep {
@@ -49,7 +52,7 @@ size_t WhiteSpaceSize(absl::string_view text, char32_t (*pop)(absl::string_view&
 
 void AddedTokenFinder::Add(absl::string_view spelling, const AddedToken& token) {
   if (spelling.empty()) return;
-  first_bytes_.set(static_cast<uint8_t>(spelling[0]));
+  if (!absl::StrContains(first_bytes_, spelling[0])) first_bytes_ += spelling[0];
   uint32_t node = 0;
   for (const char byte : spelling) {
     node = children_.try_emplace(Edge(node, byte), children_.size() + 1).first->second;
@@ -60,25 +63,34 @@ void AddedTokenFinder::Add(absl::string_view spelling, const AddedToken& token) 
 std::optional<AddedTokenFinder::Match> AddedTokenFinder::Find(absl::string_view text,
                                                               size_t start) const {
   if (tokens_.empty()) return std::nullopt;
-  for (size_t begin = start; begin < text.size(); ++begin) {
-    if (!first_bytes_[static_cast<uint8_t>(text[begin])]) continue;
-    std::optional<Match> longest;
-    uint32_t node = 0;
-    for (size_t end = begin; end < text.size();) {
-      const auto child = children_.find(Edge(node, text[end++]));
-      if (child == children_.end()) break;
-      node = child->second;
-      if (const auto token = tokens_.find(node); token != tokens_.end()) {
-        longest = Match{begin, end, &token->second};
-      }
+  for (; start < text.size(); start += ByteBlock::kSize) {
+    const ByteBlock block(text.substr(start));
+    uint64_t places = 0;
+    for (const char byte : first_bytes_) places |= block.Equal(byte);
+    for (; places != 0; places &= places - 1) {
+      if (const auto match = LongestAt(text, start + std::countr_zero(places))) return match;
     }
-    if (longest) return longest;
   }
   return std::nullopt;
 }
 
+std::optional<AddedTokenFinder::Match> AddedTokenFinder::LongestAt(absl::string_view text,
+                                                                   size_t begin) const {
+  std::optional<Match> longest;
+  uint32_t node = 0;
+  for (size_t end = begin; end < text.size();) {
+    const auto child = children_.find(Edge(node, text[end++]));
+    if (child == children_.end()) break;
+    node = child->second;
+    if (const auto token = tokens_.find(node); token != tokens_.end()) {
+      longest = Match{begin, end, &token->second};
+    }
+  }
+  return longest;
+}
+
 absl::Status AddedTokenFinder::Encode(
-    absl::string_view text, std::pmr::vector<TokenId>& ids,
+    absl::string_view text, IdList& ids,
     absl::FunctionRef<absl::Status(absl::string_view)> encode_between) const {
   size_t done = 0;
   size_t spaces_end = 0;  // Remembered, so that a run of white space is walked once.
@@ -96,7 +108,7 @@ absl::Status AddedTokenFinder::Encode(
     }
     if (begin >= end) continue;
     if (done < begin) RETURN_IF_ERROR(encode_between(text.substr(done, begin - done)));
-    ids.push_back(token->id);
+    ids.Append(token->id);
     done = end;
   }
   return done < text.size() ? encode_between(text.substr(done)) : absl::OkStatus();

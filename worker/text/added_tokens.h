@@ -1,18 +1,15 @@
 #pragma once
 
-#include <bitset>
 #include <cstdint>
-#include <memory_resource>
 #include <optional>
 #include <string>
-#include <vector>
 
 #include <absl/container/flat_hash_map.h>
 #include <absl/functional/function_ref.h>
 #include <absl/status/status.h>
 #include <absl/strings/string_view.h>
 
-#include "kernels/types.h"
+#include "worker/text/id_list.h"
 
 namespace lockstep {
 
@@ -35,7 +32,7 @@ class AddedTokenFinder {
 
   // Appends the ids of the tokens in `text`, which is valid UTF-8. `encode_between` is called in
   // turn with each part of `text` that lies between them, and appends that part's ids.
-  absl::Status Encode(absl::string_view text, std::pmr::vector<TokenId>& ids,
+  absl::Status Encode(absl::string_view text, IdList& ids,
                       absl::FunctionRef<absl::Status(absl::string_view)> encode_between) const;
 
  private:
@@ -46,13 +43,14 @@ class AddedTokenFinder {
   };
 
   std::optional<Match> Find(absl::string_view text, size_t start) const;
+  std::optional<Match> LongestAt(absl::string_view text, size_t begin) const;
 
   static uint64_t Edge(uint32_t node, uint8_t byte) { return uint64_t{node} << 8 | byte; }
 
   // A trie of the spellings, whose root is node 0.
   absl::flat_hash_map<uint64_t, uint32_t> children_;  // By edge.
   absl::flat_hash_map<uint32_t, AddedToken> tokens_;  // By node.
-  std::bitset<256> first_bytes_;
+  std::string first_bytes_;                           // Each once.
 };
 
 }  // namespace lockstep

@@ -1,26 +1,17 @@
 #include "worker/text/bpe.h"
 
 #include <algorithm>
-#include <functional>
-#include <queue>
 #include <utility>
 
 #include <absl/strings/str_format.h>
 
+#include "worker/text/byte_level.h"
 #include "worker/text/utf8.h"
 
 namespace lockstep {
-namespace {
-
-// Up to this many symbols, a quadratic scan beats a heap.
-constexpr size_t kMaxScannedSymbols = 64;
-
-}  // namespace
 
 Bpe::Bpe(Vocabulary vocabulary, std::span<const Merge> merges, Options options)
-    : vocabulary_(std::move(vocabulary)),
-      options_(options),
-      merges_to_itself_(vocabulary_.spellings().size()) {
+    : vocabulary_(std::move(vocabulary)), options_(options), rules_(merges) {
   const TokenStrings& spellings = vocabulary_.spellings();
   short_chars_.fill(kNoToken);
   for (TokenId id = 0; id < spellings.size(); ++id) {
@@ -29,23 +20,41 @@ Bpe::Bpe(Vocabulary vocabulary, std::span<const Merge> merges, Options options)
     const char32_t code = PopFirstChar(spelling);
     if (spelling.empty()) short_chars_[code] = id;
   }
-
   fallback_bytes_.fill(kNoToken);
-  std::vector<bool> is_fallback(spellings.size());
   for (int byte = 0; options_.byte_fallback && byte < 256; ++byte) {
-    if (const auto id = vocabulary_.Find(absl::StrFormat("<0x%02X>", byte))) {
-      fallback_bytes_[byte] = *id;
-      is_fallback[*id] = true;
+    fallback_bytes_[byte] = vocabulary_.Find(absl::StrFormat("<0x%02X>", byte)).value_or(kNoToken);
+  }
+  for (int byte = 0; byte < 256; ++byte) byte_tokens_[byte] = short_chars_[kCharOfByte[byte]];
+  if (options_.byte_level) whole_chars_.emplace(spellings, byte_tokens_, merges, rules_);
+  FindCuts(merges);
+}
+
+// A cut is judged by the text's bytes, so the symbols beside it must be spelled as the text is.
+void Bpe::FindCuts(std::span<const Merge> merges) {
+  if (options_.ignore_merges || (!options_.byte_level && !SpellsEveryChar())) return;
+  const auto has_token = [&](int byte) { return byte_tokens_[byte] != kNoToken; };
+  for (int left = 0; left < 256; ++left) {
+    for (int right = 0; right < 256; ++right) {
+      cuts_[BytePair(left, right)] = options_.byte_level
+                                         ? has_token(left) && has_token(right)
+                                         : !IsContinuationByte(static_cast<char>(right));
     }
   }
-
-  // A cut is judged by the text's bytes, so every symbol that merges must be spelled as the text.
-  cuts_words_ = SpellsEveryChar() && !options_.ignore_merges;
-  rules_.reserve(merges.size());
-  for (uint32_t rank = 0; const auto& [left, right, merged] : merges) {
-    rules_[Pair(left, right)] = {rank++, merged};
-    joinable_.set(BytePair(spellings[left].back(), spellings[right].front()));
-    if (is_fallback[left] || is_fallback[right]) cuts_words_ = false;
+  const TokenStrings& spellings = vocabulary_.spellings();
+  std::vector<bool> is_fallback(spellings.size());
+  for (const TokenId id : fallback_bytes_) {
+    if (id != kNoToken) is_fallback[id] = true;
+  }
+  for (const Merge& merge : merges) {
+    if (is_fallback[merge.left] || is_fallback[merge.right]) {
+      cuts_.reset();
+      return;
+    }
+    const absl::string_view left = spellings[merge.left];
+    const absl::string_view right = spellings[merge.right];
+    const std::optional<uint32_t> joint =
+        options_.byte_level ? JointOf(left, right) : BytePair(left.back(), right.front());
+    if (joint) cuts_.reset(*joint);
   }
 }
 
@@ -57,127 +66,92 @@ bool Bpe::SpellsEveryChar() const {
   return true;
 }
 
-void Bpe::Encode(absl::string_view word, std::pmr::vector<TokenId>& ids) const {
-  size_t begin = 0;
-  for (size_t i = 1; cuts_words_ && i < word.size(); ++i) {
-    if (!joinable_[BytePair(word[i - 1], word[i])] && !IsContinuationByte(word[i])) {
-      EncodePart(word.substr(begin, i - begin), ids);
-      begin = i;
-    }
-  }
-  EncodePart(word.substr(begin), ids);
+void Bpe::Encode(Words words, Work& work) const {
+  WordCache& cache = work.cache;
+  const char* const limit = words.text.end();
+  words.ForEach([&](absl::string_view word) {
+    if (!cache.Find(word, limit, work.ids)) EncodeWord(word, limit, work);
+  });
 }
 
-void Bpe::EncodePart(absl::string_view part, std::pmr::vector<TokenId>& ids) const {
-  const std::optional<TokenId> whole = vocabulary_.Find(part);
-  if (whole &&
-      (options_.ignore_merges || merges_to_itself_[*whole].load(std::memory_order_relaxed))) {
-    return ids.push_back(*whole);
-  }
-  const size_t begin = ids.size();
-  AppendChars(part, ids);
-  const std::span<TokenId> symbols = std::span(ids).subspan(begin);
-  const size_t num_merged = symbols.size() <= kMaxScannedSymbols
-                                ? MergeByScanning(symbols)
-                                : MergeWithHeap(symbols, ids.get_allocator().resource());
-  ids.resize(begin + num_merged);
-  if (num_merged == 1 && ids.back() == whole) {
-    merges_to_itself_[*whole].store(true, std::memory_order_relaxed);
+void Bpe::Prime(WordCache& cache) const {
+  if (!options_.byte_level) return;
+  const TokenStrings& spellings = vocabulary_.spellings();
+  Work work{cache, IdList(std::pmr::new_delete_resource())};
+  for (TokenId id = std::min<size_t>(spellings.size(), cache.max_words()); id-- > 0;) {
+    const std::optional<std::string> word = BytesOf(spellings[id]);
+    if (word && !word->empty()) Encode({*word}, work);
+    work.ids.Truncate(0);
   }
 }
 
-void Bpe::AppendChars(absl::string_view text, std::pmr::vector<TokenId>& ids) const {
+void Bpe::EncodeWord(absl::string_view word, const char* limit, Work& work) const {
+  const size_t first_id = work.ids.size();
+  for (size_t begin = 0, end = 1; end <= word.size(); ++end) {
+    if (end < word.size() && !cuts_[BytePair(word[end - 1], word[end])]) continue;
+    const absl::string_view part(word.data() + begin, end - begin);
+    if (part.size() == word.size()) return EncodePart(word, work);
+    if (!work.cache.Find(part, limit, work.ids)) EncodePart(part, work);
+    begin = end;
+  }
+  work.cache.Add(word, work.ids.From(first_id));
+}
+
+void Bpe::EncodePart(absl::string_view part, Work& work) const {
+  const size_t first_id = work.ids.size();
+  if (const auto whole =
+          options_.ignore_merges ? FindWhole(part, work.ids.memory()) : std::nullopt) {
+    work.ids.Append(*whole);
+  } else {
+    work.symbols.Truncate(0);
+    options_.byte_level ? AppendBytes(part, work.symbols) : AppendChars(part, work.symbols);
+    rules_.Apply(work.symbols.From(0), work.ids);
+  }
+  work.cache.Add(part, work.ids.From(first_id));
+}
+
+std::optional<TokenId> Bpe::FindWhole(absl::string_view word,
+                                      std::pmr::memory_resource* memory) const {
+  if (word.size() > vocabulary_.max_spelling_bytes()) return std::nullopt;
+  return vocabulary_.Find(options_.byte_level ? SpelledBytes(word, memory).text() : word);
+}
+
+void Bpe::AppendBytes(absl::string_view word, IdList& symbols) const {
+  TokenId* const out = symbols.Spare(word.size());
+  size_t num_symbols = 0;
+  for (size_t at = 0; at < word.size();) {
+    const TokenId whole = whole_chars_->Find(word, at);
+    const TokenId id = whole != kNoToken ? whole : byte_tokens_[static_cast<uint8_t>(word[at])];
+    if (id == kNoToken) return AppendChars(SpelledBytes(word, symbols.memory()).text(), symbols);
+    out[num_symbols++] = id;
+    at += whole != kNoToken ? CharSize(word[at]) : 1;
+  }
+  symbols.Extend(num_symbols);
+}
+
+void Bpe::AppendChars(absl::string_view spelling, IdList& symbols) const {
   // As in `tokenizers`, fallback bytes overtake an unknown token that is still waiting.
   bool unknown_waits = false;
   const auto flush_unknown = [&] {
-    if (std::exchange(unknown_waits, false)) ids.push_back(*options_.unknown);
+    if (std::exchange(unknown_waits, false)) symbols.Append(*options_.unknown);
   };
   const auto has_fallback = [&](uint8_t byte) { return fallback_bytes_[byte] != kNoToken; };
-  while (!text.empty()) {
-    const absl::string_view bytes = text.substr(0, CharSize(text[0]));
-    const char32_t code = PopFirstChar(text);
+  while (!spelling.empty()) {
+    const absl::string_view bytes = spelling.substr(0, CharSize(spelling[0]));
+    const char32_t code = PopFirstChar(spelling);
     const TokenId id = code < short_chars_.size() ? short_chars_[code]
                                                   : vocabulary_.Find(bytes).value_or(kNoToken);
     if (id != kNoToken) {
       flush_unknown();
-      ids.push_back(id);
+      symbols.Append(id);
     } else if (std::ranges::all_of(bytes, has_fallback)) {
-      for (const uint8_t byte : bytes) ids.push_back(fallback_bytes_[byte]);
+      for (const uint8_t byte : bytes) symbols.Append(fallback_bytes_[byte]);
     } else if (options_.unknown) {
       if (!options_.fuse_unknown) flush_unknown();
       unknown_waits = true;
     }
   }
   flush_unknown();
-}
-
-Bpe::Rule Bpe::FindRule(TokenId left, TokenId right) const {
-  const auto found = rules_.find(Pair(left, right));
-  return found == rules_.end() ? Rule{} : found->second;
-}
-
-size_t Bpe::MergeByScanning(std::span<TokenId> symbols) const {
-  size_t size = symbols.size();
-  std::array<uint32_t, kMaxScannedSymbols> ranks;  // Of each symbol paired with the next.
-  std::array<TokenId, kMaxScannedSymbols> merged;
-  const auto look_up = [&](size_t i) {
-    const Rule rule = FindRule(symbols[i], symbols[i + 1]);
-    ranks[i] = rule.rank;
-    merged[i] = rule.merged;
-  };
-  for (size_t i = 0; i + 1 < size; ++i) look_up(i);
-  while (size > 1) {
-    const size_t best = std::min_element(&ranks[0], &ranks[size - 1]) - &ranks[0];
-    if (ranks[best] == kNoRank) break;
-    symbols[best] = merged[best];
-    --size;
-    for (size_t i = best + 1; i < size; ++i) symbols[i] = symbols[i + 1];
-    for (size_t i = best + 1; i + 1 < size; ++i) {
-      ranks[i] = ranks[i + 1];
-      merged[i] = merged[i + 1];
-    }
-    if (best > 0) look_up(best - 1);
-    if (best + 1 < size) look_up(best);
-  }
-  return size;
-}
-
-size_t Bpe::MergeWithHeap(std::span<TokenId> symbols, std::pmr::memory_resource* memory) const {
-  struct Link {
-    int previous;
-    int next;
-    Rule rule;  // For this symbol paired with the next.
-  };
-  const int size = static_cast<int>(symbols.size());
-  std::pmr::vector<Link> links(size, memory);
-  std::pmr::vector<uint64_t> heap(memory);
-  heap.reserve(2 * symbols.size());  // A merge takes out one candidate, and adds at most two.
-  // Holds Pair(rank, position): the lowest rank comes first, and the leftmost of equals.
-  std::priority_queue<uint64_t, std::pmr::vector<uint64_t>, std::greater<>> candidates(
-      std::greater<>(), std::move(heap));
-  const auto look_up = [&](int i) {
-    links[i].rule = links[i].next < size ? FindRule(symbols[i], symbols[links[i].next]) : Rule{};
-    if (links[i].rule.rank != kNoRank) candidates.push(Pair(links[i].rule.rank, i));
-  };
-  for (int i = 0; i < size; ++i) {
-    links[i] = {.previous = i - 1, .next = i + 1};
-    look_up(i);
-  }
-  while (!candidates.empty()) {
-    const uint64_t candidate = candidates.top();
-    candidates.pop();
-    const int left = static_cast<int>(candidate & UINT32_MAX);
-    Link& link = links[left];
-    if (candidate != Pair(link.rule.rank, left)) continue;  // One of its symbols has changed.
-    symbols[left] = link.rule.merged;
-    symbols[link.next] = kNoToken;
-    links[link.next].rule = {};
-    link.next = links[link.next].next;
-    if (link.next < size) links[link.next].previous = left;
-    if (link.previous >= 0) look_up(link.previous);
-    look_up(left);
-  }
-  return std::remove(symbols.begin(), symbols.end(), kNoToken) - symbols.begin();
 }
 
 }  // namespace lockstep

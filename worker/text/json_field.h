@@ -7,6 +7,7 @@
 #include <vector>
 
 #include <absl/status/statusor.h>
+#include <absl/strings/escaping.h>
 #include <absl/strings/str_join.h>
 #include <absl/strings/string_view.h>
 #include <simdjson.h>
@@ -31,7 +32,8 @@ class JsonField {
   JsonField operator[](absl::string_view key) const {
     Get<simdjson::dom::object>("an object");
     return {value_[std::string_view(key.data(), key.size())],
-            absl::StrCat(path_, path_.empty() ? "" : ".", key), first_error_};
+            absl::StrCat(path_, path_.empty() ? "" : ".", absl::Utf8SafeCEscape(key)),
+            first_error_};
   }
 
   // There, and not null.

@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <span>
 #include <tuple>
 
 #include <glog/logging.h>
 #include <utf8proc.h>
 
+#include "worker/text/byte_block.h"
 #include "worker/text/utf8.h"
 
 namespace lockstep {
@@ -55,18 +57,54 @@ void AppendNfc(absl::string_view text, std::pmr::vector<int32_t>& codes, std::pm
   Compose(codes, out);
 }
 
+// By code point, below 2^16: whether the character is in NFC, and never joins or moves past what
+// precedes it. It may still take the marks that follow.
+std::vector<uint8_t> ListSettledChars() {
+  std::vector<uint8_t> is_settled(0x10000, true);
+  for (int32_t code = 0x80; code <= 0xFFFF; ++code) {
+    std::array<int32_t, 4> parts;
+    const auto size =
+        utf8proc_decompose_char(code, parts.data(), parts.size(), kNfcOptions, nullptr);
+    for (int i = 1; i < size; ++i) {
+      if (parts[i] <= 0xFFFF) is_settled[parts[i]] = false;
+    }
+    const bool comes_back =
+        utf8proc_normalize_utf32(parts.data(), size, kNfcOptions) == 1 && parts[0] == code;
+    if (!comes_back || CombiningClass(code) != 0) is_settled[code] = false;
+  }
+  return is_settled;
+}
+
+bool StartsSettled(absl::string_view text) {
+  static const std::vector<uint8_t>& is_settled = *new std::vector(ListSettledChars());
+  const char32_t code = PopFirstChar(text);
+  return code <= 0xFFFF && is_settled[code];
+}
+
+// The size of the longest prefix of settled characters.
+size_t SettledSize(absl::string_view text) {
+  for (size_t start = 0; start < text.size(); start += ByteBlock::kSize) {
+    // The first combining mark is U+0300.
+    uint64_t leads = ByteBlock(text.substr(start)).Within(0xCC, 0xFF);
+    for (; leads != 0; leads &= leads - 1) {
+      const size_t at = start + std::countr_zero(leads);
+      if (!StartsSettled({text.data() + at, text.size() - at})) return at;
+    }
+  }
+  return text.size();
+}
+
 void Rewrite(Normalizer::Nfc, absl::string_view text, std::pmr::string& out) {
   out.reserve(text.size());
   std::pmr::vector<int32_t> codes(out.get_allocator());
-  // ASCII never changes or joins what precedes it, though it may take the marks that follow.
-  for (const char* done = text.begin(); done != text.end();) {
-    const char* begin = std::find_if_not(done, text.end(), IsAscii);
-    const char* end = std::find_if(begin, text.end(), IsAscii);
-    if (begin != done) --begin;
-    out.append(done, begin);
-    AppendNfc(absl::string_view(begin, end - begin), codes, out);
-    done = end;
+  for (size_t end = 0; (end = SettledSize(text)) < text.size(); text.remove_prefix(end)) {
+    absl::string_view kept = text.substr(0, end);
+    if (!kept.empty()) PopLastChar(kept);
+    while (end < text.size() && !StartsSettled(text.substr(end))) end += CharSize(text[end]);
+    out.append(kept.data(), kept.size());
+    AppendNfc(text.substr(kept.size(), end - kept.size()), codes, out);
   }
+  out.append(text.data(), text.size());
 }
 
 void Rewrite(const Normalizer::Prepend& step, absl::string_view text, std::pmr::string& out) {
@@ -105,6 +143,20 @@ double Normalizer::MaxShrinkage() const {
     if (std::holds_alternative<Nfc>(step)) factor *= 3.5;  // U+1FBE U+0308 U+0301 is U+0390.
     if (const auto* replace = std::get_if<Replace>(&step); replace && !replace->to.empty()) {
       factor *= std::max(1.0, static_cast<double>(replace->from.size()) / replace->to.size());
+    }
+  }
+  return factor;
+}
+
+double Normalizer::MaxGrowth() const {
+  double factor = 1;
+  for (const auto& step : steps) {
+    if (const auto* replace = std::get_if<Replace>(&step)) {
+      factor *= std::max(1.0, static_cast<double>(replace->to.size()) / replace->from.size());
+    } else if (const auto* prepend = std::get_if<Prepend>(&step)) {
+      factor *= 1.0 + prepend->prefix.size();
+    } else {
+      factor *= 3;
     }
   }
   return factor;

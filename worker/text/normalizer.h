@@ -27,6 +27,9 @@ struct Normalizer {
   // How many times shorter, in bytes, a text can come out. Deleted text does not count.
   double MaxShrinkage() const;
 
+  // And how many times longer.
+  double MaxGrowth() const;
+
   std::vector<std::variant<Nfc, Prepend, Replace>> steps;
 };
 

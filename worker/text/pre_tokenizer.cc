@@ -1,8 +1,8 @@
 #include "worker/text/pre_tokenizer.h"
 
 #include <algorithm>
+#include <bit>
 
-#include <absl/container/fixed_array.h>
 #include <absl/strings/match.h>
 
 #include "worker/text/byte_level.h"
@@ -37,12 +37,12 @@ bool StayTogether(Split::Behavior behavior, bool left_is_match, bool right_is_ma
 class Pass {
  public:
   Pass(const PreTokenizer& pre_tokenizer, std::pmr::memory_resource* memory,
-       absl::FunctionRef<void(absl::string_view)> on_word)
-      : pre_tokenizer_(pre_tokenizer), memory_(memory), on_word_(on_word) {}
+       absl::FunctionRef<void(Words)> on_words)
+      : pre_tokenizer_(pre_tokenizer), memory_(memory), on_words_(on_words) {}
 
   void Feed(Piece piece, size_t step) {
     if (piece.text.empty()) return;
-    if (step == pre_tokenizer_.steps.size()) return on_word_(piece.text);
+    if (step == pre_tokenizer_.steps.size()) return on_words_({piece.text});
     std::visit([&](const auto& kind) { Apply(kind, piece, step + 1); }, pre_tokenizer_.steps[step]);
   }
 
@@ -50,6 +50,9 @@ class Pass {
 
  private:
   void Apply(const Split& split, Piece piece, size_t next_step) {
+    if (split.word_pattern && next_step == pre_tokenizer_.steps.size()) {
+      return Scan(split, piece.text);
+    }
     size_t begin = 0;  // The spans in [begin, end) wait to see if the next one joins them.
     size_t end = 0;
     bool last_is_match = false;
@@ -74,6 +77,21 @@ class Pass {
     emit();
   }
 
+  // The same for a last step with a well-known pattern.
+  void Scan(const Split& split, absl::string_view text) {
+    while (!text.empty()) {
+      if (const uint64_t ends = FindWordEnds(*split.word_pattern, text)) {
+        on_words_({text, ends});
+        text.remove_prefix(std::bit_width(ends) - 1);
+        continue;
+      }
+      const absl::StatusOr<Regex::Match> match = split.regex.Find(text, 0);
+      if (!match.ok()) return status_.Update(match.status());
+      on_words_({text.substr(0, match->end)});
+      text.remove_prefix(match->end);
+    }
+  }
+
   void Apply(const MarkSpaces& step, Piece piece, size_t next_step) {
     std::pmr::string marked(memory_);
     AppendReplaced(piece.text, " ", step.mark, marked);
@@ -84,33 +102,25 @@ class Pass {
   }
 
   void Apply(PreTokenizer::SpellBytes, Piece piece, size_t next_step) {
-    absl::FixedArray<char, 256, std::pmr::polymorphic_allocator<char>> spelled(
-        2 * piece.text.size(), memory_);
-    char* out = spelled.data();
-    for (const uint8_t byte : piece.text) {
-      const char16_t code = kCharOfByte[byte];
-      if (code < 0x80) {
-        *out++ = static_cast<char>(code);
-      } else {
-        *out++ = static_cast<char>(0xC0 | code >> 6);
-        *out++ = static_cast<char>(0x80 | (code & 0x3F));
-      }
-    }
-    Feed({absl::string_view(spelled.data(), out - spelled.data()), piece.starts_input}, next_step);
+    Feed({SpelledBytes(piece.text, memory_).text(), piece.starts_input}, next_step);
   }
 
   const PreTokenizer& pre_tokenizer_;
   std::pmr::memory_resource* memory_;
-  absl::FunctionRef<void(absl::string_view)> on_word_;
+  absl::FunctionRef<void(Words)> on_words_;
   absl::Status status_;
 };
 
 }  // namespace
 
-absl::Status PreTokenizer::ForEachWord(absl::string_view text, bool starts_input,
-                                       std::pmr::memory_resource* memory,
-                                       absl::FunctionRef<void(absl::string_view)> on_word) const {
-  Pass pass(*this, memory, on_word);
+Split Split::IntoWords(WordPattern pattern) {
+  return {.regex = Regex::Compile(RegexOf(pattern)).value(), .word_pattern = pattern};
+}
+
+absl::Status PreTokenizer::Apply(absl::string_view text, bool starts_input,
+                                 std::pmr::memory_resource* memory,
+                                 absl::FunctionRef<void(Words)> on_words) const {
+  Pass pass(*this, memory, on_words);
   pass.Feed({text, starts_input}, 0);
   return pass.status();
 }

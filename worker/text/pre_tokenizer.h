@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory_resource>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -10,6 +11,8 @@
 #include <absl/strings/string_view.h>
 
 #include "worker/text/regex.h"
+#include "worker/text/word_patterns.h"
+#include "worker/text/words.h"
 
 namespace lockstep {
 
@@ -20,9 +23,12 @@ struct PreTokenizer {
     // What becomes of a match.
     enum Behavior { kIsolated, kRemoved, kMergedWithPrevious, kMergedWithNext, kContiguous };
 
+    static Split IntoWords(WordPattern pattern);
+
     Regex regex;
     Behavior behavior = kIsolated;
-    bool invert = false;  // Treat the text between matches as the matches.
+    bool invert = false;                      // Treat the text between matches as the matches.
+    std::optional<WordPattern> word_pattern;  // Set by IntoWords.
   };
 
   // Replaces spaces with `mark`, and puts one before a piece that does not start with it.
@@ -36,10 +42,9 @@ struct PreTokenizer {
   // Spells each byte in the byte-level alphabet.
   struct SpellBytes {};
 
-  // Calls `on_word` with each word of `text`, which is valid UTF-8. No word is empty.
-  absl::Status ForEachWord(absl::string_view text, bool starts_input,
-                           std::pmr::memory_resource* memory,
-                           absl::FunctionRef<void(absl::string_view)> on_word) const;
+  // Hands all the words of `text`, which is valid UTF-8, to `on_words`, a few at a time.
+  absl::Status Apply(absl::string_view text, bool starts_input, std::pmr::memory_resource* memory,
+                     absl::FunctionRef<void(Words)> on_words) const;
 
   bool SpellsBytes() const;
 

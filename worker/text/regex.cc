@@ -10,6 +10,7 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
+#include "worker/base/quote.h"
 #include "worker/base/status.h"
 
 namespace lockstep {
@@ -54,7 +55,7 @@ absl::StatusOr<absl::string_view> TranslateEscape(absl::string_view& rest) {
   const bool agreed =
       is_property ? escape.size() <= sizeof("\\p{Lu}") - 1
                   : !absl::ascii_isalnum(escape[1]) || absl::StrContains("dDfnrtx", escape[1]);
-  if (!agreed) return Unsupported(escape);
+  if (!agreed) return Unsupported(Quoted(escape));
   return escape;
 }
 

@@ -121,11 +121,11 @@ absl::StatusOr<std::vector<Piece>> ReadPieces(const Message& model) {
 
 // SentencePiece joins the two neighbours that make the piece with the highest score. So each way to
 // split a piece in two is a merge.
-std::vector<Bpe::Merge> FindMerges(const std::vector<Piece>& pieces, const Vocabulary& vocabulary) {
+std::vector<Merge> FindMerges(const std::vector<Piece>& pieces, const Vocabulary& vocabulary) {
   const auto is_normal = [&](std::optional<TokenId> id) {
     return id && pieces[*id].type == kNormal;
   };
-  std::vector<Bpe::Merge> merges;
+  std::vector<Merge> merges;
   for (TokenId id = 0; id < std::ssize(pieces); ++id) {
     const absl::string_view text = pieces[id].text;
     for (size_t at = CharSize(text[0]); is_normal(id) && at < text.size();
@@ -137,7 +137,7 @@ std::vector<Bpe::Merge> FindMerges(const std::vector<Piece>& pieces, const Vocab
     }
   }
   // Runs of spaces all score alike, and grow from the left.
-  std::ranges::sort(merges, std::greater(), [&](const Bpe::Merge& merge) {
+  std::ranges::sort(merges, std::greater(), [&](const Merge& merge) {
     return std::tuple(pieces[merge.merged].score, pieces[merge.left].text.size(),
                       pieces[merge.right].text.size(), -merge.merged);
   });

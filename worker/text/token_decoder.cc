@@ -5,21 +5,9 @@
 #include <absl/strings/match.h>
 
 #include "worker/text/byte_level.h"
-#include "worker/text/utf8.h"
 
 namespace lockstep {
 namespace {
-
-// A spelling with any character from outside the alphabet stands for itself.
-std::string FromByteLevel(absl::string_view spelling) {
-  std::string bytes;
-  for (absl::string_view rest = spelling; !rest.empty();) {
-    const char32_t code = PopFirstChar(rest);
-    if (code >= kByteOfChar.size() || kByteOfChar[code] < 0) return std::string(spelling);
-    bytes += static_cast<char>(kByteOfChar[code]);
-  }
-  return bytes;
-}
 
 bool SpellsFallbackByte(absl::string_view spelling) {
   return spelling.size() == 6 && absl::StartsWith(spelling, "<0x") &&
@@ -35,8 +23,8 @@ void TokenDecoder::Set(TokenId id, absl::string_view spelling, bool special) {
   const bool is_fallback_byte = rules_.byte_fallback && SpellsFallbackByte(spelling);
   if (is_fallback_byte) {
     bytes_.Set(id, absl::HexStringToBytes(spelling.substr(3, 2)));
-  } else if (rules_.byte_level) {
-    bytes_.Set(id, FromByteLevel(spelling));
+  } else if (const auto bytes = rules_.byte_level ? BytesOf(spelling) : std::nullopt) {
+    bytes_.Set(id, *bytes);
   } else {
     bytes_.Set(id, spelling);
   }

@@ -4,9 +4,11 @@
 #include <climits>
 #include <cmath>
 #include <memory_resource>
+#include <mutex>
 #include <utility>
 
 #include <absl/container/flat_hash_map.h>
+#include <simdjson.h>
 
 #include "worker/base/status.h"
 #include "worker/text/tokenizer_folder.h"
@@ -16,18 +18,28 @@
 namespace lockstep {
 namespace {
 
+// The memory plan allows a tokenizer 128 bytes a token. Spellings and tables take up to 50, and the
+// cache has what the merges leave. Beyond 4 MiB it gains little, as it leaves the processor's own.
+size_t SharedCacheBytes(int64_t num_tokens, int64_t num_merges) {
+  const int64_t left = 76 * num_tokens - MergeRules::kBytesPerMerge * num_merges;
+  return std::min<int64_t>(std::max(left, 16 * num_tokens), 4 << 20);
+}
+
+// For a call that finds the shared cache in use.
+constexpr size_t kMaxOwnCacheBytes = 256 << 10;
+
 class GaugedMemory final : public std::pmr::memory_resource {
  public:
   explicit GaugedMemory(MemoryGauge& gauge) : gauge_(gauge) {}
 
  private:
-  void* do_allocate(size_t bytes, size_t /*alignment*/) override {
+  void* do_allocate(size_t bytes, size_t alignment) override {
     gauge_.Grow(bytes);
-    return ::operator new(bytes);
+    return std::pmr::new_delete_resource()->allocate(bytes, alignment);
   }
 
-  void do_deallocate(void* data, size_t bytes, size_t /*alignment*/) override {
-    ::operator delete(data);
+  void do_deallocate(void* data, size_t bytes, size_t alignment) override {
+    std::pmr::new_delete_resource()->deallocate(data, bytes, alignment);
     gauge_.Shrink(bytes);
   }
 
@@ -36,14 +48,23 @@ class GaugedMemory final : public std::pmr::memory_resource {
   MemoryGauge& gauge_;
 };
 
+// Spelling bytes as the last step is left to Bpe, which need not do it for the words it knows.
+TokenizerSpec Streamlined(TokenizerSpec spec) {
+  auto& steps = spec.pre_tokenizer.steps;
+  if (!steps.empty() && std::holds_alternative<PreTokenizer::SpellBytes>(steps.back())) {
+    steps.pop_back();
+    spec.bpe_options.byte_level = true;
+  }
+  return spec;
+}
+
 }  // namespace
 
 struct Tokenizer::Stages {
   explicit Stages(TokenizerSpec spec);
 
   // `text` lies between added tokens that match before normalization.
-  absl::Status EncodePiece(absl::string_view text, bool starts_input,
-                           std::pmr::vector<TokenId>& ids) const;
+  absl::Status EncodePiece(absl::string_view text, bool starts_input, Bpe::Work& work) const;
 
   // In the order in which a text meets them.
   AddedTokenFinder raw_tokens;
@@ -57,6 +78,10 @@ struct Tokenizer::Stages {
 
   absl::flat_hash_map<std::string, TokenId> added_ids;
   size_t max_normalized_token_bytes = 4;  // An unknown token stands for any character.
+
+  // It changes no result. Whoever holds the mutex uses it, and nobody waits for that.
+  mutable std::mutex cache_mutex;
+  mutable WordCache cache;
 };
 
 Tokenizer::Stages::Stages(TokenizerSpec spec)
@@ -65,9 +90,11 @@ Tokenizer::Stages::Stages(TokenizerSpec spec)
       bpe(std::move(spec.vocabulary), spec.merges, spec.bpe_options),
       prefix(std::move(spec.prefix)),
       suffix(std::move(spec.suffix)),
-      decoder(std::move(spec.decoder_rules)) {
+      decoder(std::move(spec.decoder_rules)),
+      cache(SharedCacheBytes(bpe.vocabulary().num_tokens(), std::ssize(spec.merges)),
+            std::pmr::new_delete_resource()) {
   const TokenStrings& spellings = bpe.vocabulary().spellings();
-  const bool char_per_byte = pre_tokenizer.SpellsBytes();
+  const bool char_per_byte = spec.bpe_options.byte_level || pre_tokenizer.SpellsBytes();
   for (TokenId id = 0; id < spellings.size(); ++id) {
     const absl::string_view spelling = spellings[id];
     decoder.Set(id, spelling, /*special=*/false);
@@ -84,16 +111,17 @@ Tokenizer::Stages::Stages(TokenizerSpec spec)
     max_normalized_token_bytes = std::max(max_normalized_token_bytes, spelling.size());
   }
   for (const TokenId id : spec.whole_tokens) normalized_tokens.Add(spellings[id], {.id = id});
+  bpe.Prime(cache);
 }
 
 absl::Status Tokenizer::Stages::EncodePiece(absl::string_view text, bool starts_input,
-                                            std::pmr::vector<TokenId>& ids) const {
-  std::pmr::memory_resource* const memory = ids.get_allocator().resource();
+                                            Bpe::Work& work) const {
+  std::pmr::memory_resource* const memory = work.ids.memory();
   std::pmr::string storage(memory);
   const absl::string_view normalized = normalizer.Apply(text, storage);
-  return normalized_tokens.Encode(normalized, ids, [&](absl::string_view part) {
-    return pre_tokenizer.ForEachWord(part, starts_input && part.data() == normalized.data(), memory,
-                                     [&](absl::string_view word) { bpe.Encode(word, ids); });
+  return normalized_tokens.Encode(normalized, work.ids, [&](absl::string_view part) {
+    return pre_tokenizer.Apply(part, starts_input && part.data() == normalized.data(), memory,
+                               [&](Words words) { bpe.Encode(words, work); });
   });
 }
 
@@ -104,7 +132,8 @@ absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(const std::filesystem
   return std::make_unique<Tokenizer>(std::move(spec));
 }
 
-Tokenizer::Tokenizer(TokenizerSpec spec) : stages_(std::make_unique<Stages>(std::move(spec))) {}
+Tokenizer::Tokenizer(TokenizerSpec spec)
+    : stages_(std::make_unique<Stages>(Streamlined(std::move(spec)))) {}
 
 Tokenizer::~Tokenizer() = default;
 
@@ -116,18 +145,24 @@ absl::StatusOr<std::vector<TokenId>> Tokenizer::Encode(absl::string_view text,
   if (text.size() > kMaxTextBytes) {
     return InvalidArgument("the text has ", text.size(), " bytes; the limit is ", kMaxTextBytes);
   }
-  if (const size_t offset = ValidUtf8Size(text); offset < text.size()) {
-    return InvalidArgument("the text is not UTF-8 at byte ", offset);
+  if (!simdjson::validate_utf8(text.data(), text.size())) {
+    return InvalidArgument("the text is not UTF-8 at byte ", ValidUtf8Size(text));
   }
   MemoryGauge gauge(check);
   GaugedMemory memory(gauge);
   try {
-    std::pmr::vector<TokenId> ids(&memory);
-    if (add_special_tokens) ids.assign(stages_->prefix.begin(), stages_->prefix.end());
-    RETURN_IF_ERROR(stages_->raw_tokens.Encode(text, ids, [&](absl::string_view piece) {
-      return stages_->EncodePiece(piece, piece.data() == text.data(), ids);
+    const std::unique_lock lock(stages_->cache_mutex, std::try_to_lock);
+    std::optional<WordCache> own_cache;
+    if (!lock) own_cache.emplace(std::min(2 * text.size(), kMaxOwnCacheBytes), &memory);
+    Bpe::Work work{.cache = lock ? stages_->cache : *own_cache, .ids = IdList(&memory)};
+    work.ids.Spare(text.size() / 4);  // About what prose needs.
+
+    if (add_special_tokens) work.ids.Append(stages_->prefix);
+    RETURN_IF_ERROR(stages_->raw_tokens.Encode(text, work.ids, [&](absl::string_view piece) {
+      return stages_->EncodePiece(piece, piece.data() == text.data(), work);
     }));
-    if (add_special_tokens) ids.insert(ids.end(), stages_->suffix.begin(), stages_->suffix.end());
+    if (add_special_tokens) work.ids.Append(stages_->suffix);
+    const std::span<const TokenId> ids = work.ids.From(0);
     gauge.Grow(ids.size() * sizeof(TokenId));
     return std::vector<TokenId>(ids.begin(), ids.end());
   } catch (const MemoryGauge::Refusal& refusal) {

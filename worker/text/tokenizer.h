@@ -20,7 +20,7 @@ struct TokenizerSpec;
 // Turns text into the ids that Hugging Face's `tokenizers` gives for the same tokenizer.json.
 // The libraries know different versions of Unicode, so ids can differ around letters and digits
 // newer than version 14 and, under NFC, combining marks newer than version 9.
-// Immutable: any thread may call it.
+// Any thread may call it, and no call affects the result of another.
 class Tokenizer {
  public:
   // Whether `folder` has a tokenizer.json, a vocab.json with a merges.txt, or a tokenizer.model.

@@ -81,7 +81,8 @@ absl::Status ReadAddedToken(const std::string& key, const Json& value, Tokenizer
 absl::Status ReadSpecialToken(const std::string& key, const Json& value, TokenizerConfig& config) {
   if (key == "additional_special_tokens" || key == "extra_special_tokens") {
     for (const Json& token : value) config.other_special_tokens.push_back(ReadToken(token, true));
-  } else if (key.ends_with("_token") && !value.is_boolean()) {
+  } else if (key.ends_with("_token") &&
+             (value.is_string() || value.is_object() || value.is_null())) {
     config.tokens_by_role[key] = value.is_null() ? AddedToken() : ReadToken(value, true);
   }
   return absl::OkStatus();

@@ -56,31 +56,31 @@ absl::string_view ByteLevelClass(const TokenizerConfig& config) {
   return type.empty() || type == "gpt2" || type == "opt" ? "GPT2Tokenizer" : "";
 }
 
-absl::StatusOr<Bpe::Merge> ParseMerge(absl::string_view line, const Vocabulary& vocabulary) {
+absl::StatusOr<Merge> ParseMerge(absl::string_view line, const Vocabulary& vocabulary) {
   const std::vector<absl::string_view> parts = absl::StrSplit(line, ' ');
   if (parts.size() != 2) return InvalidArgument(Quoted(line), " is not a pair of tokens");
   const auto find = [&](absl::string_view token) -> absl::StatusOr<TokenId> {
     if (const std::optional<TokenId> id = vocabulary.Find(token)) return *id;
     return InvalidArgument(Quoted(token), " is not in vocab.json");
   };
-  Bpe::Merge merge{};
+  Merge merge{};
   ASSIGN_OR_RETURN(merge.left, find(parts[0]));
   ASSIGN_OR_RETURN(merge.right, find(parts[1]));
   ASSIGN_OR_RETURN(merge.merged, find(absl::StrCat(parts[0], parts[1])));
   return merge;
 }
 
-absl::StatusOr<std::vector<Bpe::Merge>> ReadMergesTxt(const fs::path& path,
-                                                      const Vocabulary& vocabulary) {
+absl::StatusOr<std::vector<Merge>> ReadMergesTxt(const fs::path& path,
+                                                 const Vocabulary& vocabulary) {
   ASSIGN_OR_RETURN(const std::string text, ReadTextFile(path));
-  std::vector<Bpe::Merge> merges;
+  std::vector<Merge> merges;
   int line_number = 0;
   for (absl::string_view line : absl::StrSplit(text, '\n')) {
     ++line_number;
     line = absl::StripAsciiWhitespace(line);  // The byte-level alphabet has none of it.
     // There are no comments: "# #" is a merge.
     if (line.empty() || (merges.empty() && absl::StartsWith(line, "#version"))) continue;
-    const absl::StatusOr<Bpe::Merge> merge = ParseMerge(line, vocabulary);
+    const absl::StatusOr<Merge> merge = ParseMerge(line, vocabulary);
     if (!merge.ok()) {
       return WithContext(absl::StrCat(path.string(), ": line ", line_number), merge.status());
     }
@@ -99,9 +99,9 @@ absl::StatusOr<TokenizerSpec> ReadVocabAndMerges(const fs::path& folder, Tokeniz
   ASSIGN_OR_RETURN(spec.merges, ReadMergesTxt(folder / "merges.txt", spec.vocabulary));
 
   if (is_qwen) spec.normalizer.steps.emplace_back(Normalizer::Nfc{});
-  ASSIGN_OR_RETURN(Regex words, Regex::Compile(is_qwen ? kQwenPattern : kGpt2Pattern));
   auto& steps = spec.pre_tokenizer.steps;
-  steps.emplace_back(PreTokenizer::Split{std::move(words)});
+  steps.emplace_back(
+      PreTokenizer::Split::IntoWords(is_qwen ? WordPattern::kQwen : WordPattern::kGpt2));
   if (config.add_prefix_space.value_or(false)) {
     // Qwen's class gives the space to each word.
     steps.emplace(is_qwen ? steps.end() : steps.begin(), PreTokenizer::MarkSpaces{.mark = " "});
@@ -115,11 +115,7 @@ absl::StatusOr<TokenizerSpec> ReadVocabAndMerges(const fs::path& folder, Tokeniz
   return spec;
 }
 
-}  // namespace
-
-bool HasTokenizerFiles(const fs::path& folder) { return FindForm(folder) != Form::kNone; }
-
-absl::StatusOr<TokenizerSpec> ReadTokenizerFiles(const fs::path& folder) {
+absl::StatusOr<TokenizerSpec> ReadAnyForm(const fs::path& folder) {
   const Form form = FindForm(folder);
   if (form == Form::kNone) {
     return absl::NotFoundError(absl::StrCat(
@@ -136,6 +132,19 @@ absl::StatusOr<TokenizerSpec> ReadTokenizerFiles(const fs::path& folder) {
                                 "PreTrainedTokenizer", "TokenizersBackend"}));
   }
   return ReadSentencePiece(path, std::move(config));
+}
+
+}  // namespace
+
+bool HasTokenizerFiles(const fs::path& folder) { return FindForm(folder) != Form::kNone; }
+
+absl::StatusOr<TokenizerSpec> ReadTokenizerFiles(const fs::path& folder) {
+  ASSIGN_OR_RETURN(TokenizerSpec spec, ReadAnyForm(folder));
+  if (spec.merges.size() > MergeRules::kMaxMerges) {
+    return InvalidArgument("the tokenizer of ", folder.string(), " has ", spec.merges.size(),
+                           " merges; the limit is ", MergeRules::kMaxMerges);
+  }
+  return spec;
 }
 
 }  // namespace lockstep

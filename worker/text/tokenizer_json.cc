@@ -50,6 +50,15 @@ Normalizer::Replace ReadReplace(const JsonField& step) {
           std::string(step["content"].String())};
 }
 
+// Replacements can feed on each other, and they run on every token at load.
+void CheckGrowth(const JsonField& component, const Normalizer& normalizer) {
+  constexpr int kMaxGrowth = 64;
+  if (!component.failed() && normalizer.MaxGrowth() > kMaxGrowth) {
+    component.Unsupported(
+        absl::StrCat("steps that make a text over ", kMaxGrowth, " times longer"));
+  }
+}
+
 Normalizer ReadNormalizer(const JsonField& component) {
   Normalizer normalizer;
   for (const JsonField& step : Steps(component, "normalizers")) {
@@ -64,6 +73,7 @@ Normalizer ReadNormalizer(const JsonField& component) {
       step["type"].NoneOf("NFC, Prepend, Replace");
     }
   }
+  CheckGrowth(component, normalizer);
   return normalizer;
 }
 
@@ -74,8 +84,21 @@ MarkSpaces::Prepend ReadPrependScheme(const JsonField& metaspace) {
   return static_cast<MarkSpaces::Prepend>(scheme.OneOf({"always", "first", "never"}));
 }
 
+void ReadByteLevel(const JsonField& step, bool follows_single_digits, PreTokenizer& result) {
+  const bool adds_space = step["add_prefix_space"].Bool();
+  if (adds_space) result.steps.emplace_back(MarkSpaces{.mark = " "});
+  if (step["use_regex"].Bool(true)) {
+    const bool takes_digits = follows_single_digits && !adds_space;
+    if (takes_digits) result.steps.pop_back();
+    result.steps.emplace_back(
+        Split::IntoWords(takes_digits ? WordPattern::kDigitsThenGpt2 : WordPattern::kGpt2));
+  }
+  result.steps.emplace_back(PreTokenizer::SpellBytes{});
+}
+
 PreTokenizer ReadPreTokenizer(const JsonField& component) {
   PreTokenizer result;
+  bool follows_single_digits = false;
   for (const JsonField& step : Steps(component, "pretokenizers")) {
     const auto split = [&](absl::StatusOr<Regex> regex, Split::Behavior behavior) {
       if (!step.Check(regex.status())) return;
@@ -84,18 +107,21 @@ PreTokenizer ReadPreTokenizer(const JsonField& component) {
     const absl::string_view type = step["type"].String();
     if (type == "Split") {
       const JsonField pattern = step["pattern"];
-      const int behavior = step["behavior"].OneOf(
-          {"Isolated", "Removed", "MergedWithPrevious", "MergedWithNext", "Contiguous"});
-      split(pattern["Regex"] ? Regex::Compile(pattern["Regex"].String())
-                             : Regex::Literal(NonEmptyString(pattern["String"])),
-            static_cast<Split::Behavior>(behavior));
+      const auto behavior = static_cast<Split::Behavior>(step["behavior"].OneOf(
+          {"Isolated", "Removed", "MergedWithPrevious", "MergedWithNext", "Contiguous"}));
+      if (!pattern["Regex"]) {
+        split(Regex::Literal(NonEmptyString(pattern["String"])), behavior);
+      } else if (const auto known = FindWordPattern(pattern["Regex"].String());
+                 known && behavior == Split::kIsolated) {
+        result.steps.emplace_back(Split::IntoWords(*known));
+      } else {
+        split(Regex::Compile(pattern["Regex"].String()), behavior);
+      }
     } else if (type == "Digits") {
       split(Regex::Compile(R"(\p{N})"),
             step["individual_digits"].Bool() ? Split::kIsolated : Split::kContiguous);
     } else if (type == "ByteLevel") {
-      if (step["add_prefix_space"].Bool()) result.steps.emplace_back(MarkSpaces{.mark = " "});
-      if (step["use_regex"].Bool(true)) split(Regex::Compile(kGpt2Pattern), Split::kIsolated);
-      result.steps.emplace_back(PreTokenizer::SpellBytes{});
+      ReadByteLevel(step, follows_single_digits, result);
     } else if (type == "Metaspace") {
       const std::string mark(NonEmptyString(step["replacement"]));
       result.steps.emplace_back(MarkSpaces{mark, ReadPrependScheme(step)});
@@ -103,6 +129,7 @@ PreTokenizer ReadPreTokenizer(const JsonField& component) {
     } else {
       step["type"].NoneOf("ByteLevel, Digits, Metaspace, Split");
     }
+    follows_single_digits = type == "Digits" && step["individual_digits"].Bool();
   }
   return result;
 }
@@ -137,8 +164,8 @@ bool ReadMergeParts(simdjson::dom::element merge, std::string_view& left, std::s
   return !merge.get(pair) && pair.size() == 2 && !pair.at(0).get(left) && !pair.at(1).get(right);
 }
 
-std::vector<Bpe::Merge> ReadMerges(const JsonField& field, const Vocabulary& vocabulary) {
-  std::vector<Bpe::Merge> merges;
+std::vector<Merge> ReadMerges(const JsonField& field, const Vocabulary& vocabulary) {
+  std::vector<Merge> merges;
   const auto entries = field.Get<simdjson::dom::array>("a list");
   if (field.failed()) return merges;
   merges.reserve(entries.size());
@@ -266,6 +293,7 @@ DecoderRules ReadDecoder(const JsonField& component) {
       step["type"].NoneOf("Replace, ByteLevel or ByteFallback, Fuse, Strip, in that order");
     }
   }
+  CheckGrowth(component, rules.replacements);
   return rules;
 }
 

@@ -20,7 +20,7 @@ struct TokenizerSpec {
 
   Vocabulary vocabulary;
   std::vector<TokenId> whole_tokens;  // Cut out of the normalized text, and so never merged.
-  std::vector<Bpe::Merge> merges;
+  std::vector<Merge> merges;
   Bpe::Options bpe_options;
 
   // The special tokens that go around a text.

@@ -20,11 +20,17 @@ inline size_t CharSize(char lead) {
 
 // Removes and returns the first character of valid text that is not empty.
 inline char32_t PopFirstChar(absl::string_view& text) {
-  const size_t size = CharSize(text[0]);
-  char32_t code = size == 1 ? text[0] : text[0] & (0x7F >> size);
-  for (size_t i = 1; i < size; ++i) code = code << 6 | (text[i] & 0x3F);
-  text.remove_prefix(size);
-  return code;
+  const char* const bytes = text.data();
+  const auto bits = [&](int i, int mask = 0x3F) { return static_cast<char32_t>(bytes[i] & mask); };
+  const auto pop = [&](size_t size, char32_t code) {
+    text.remove_prefix(size);
+    return code;
+  };
+  const auto lead = static_cast<uint8_t>(bytes[0]);
+  if (lead < 0x80) return pop(1, lead);
+  if (lead < 0xE0) return pop(2, bits(0, 0x1F) << 6 | bits(1));
+  if (lead < 0xF0) return pop(3, bits(0, 0x0F) << 12 | bits(1) << 6 | bits(2));
+  return pop(4, bits(0, 0x07) << 18 | bits(1) << 12 | bits(2) << 6 | bits(3));
 }
 
 // The same for the last character.

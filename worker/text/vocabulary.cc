@@ -1,5 +1,7 @@
 #include "worker/text/vocabulary.h"
 
+#include <algorithm>
+
 #include "worker/base/quote.h"
 #include "worker/base/status.h"
 #include "worker/text/utf8.h"
@@ -24,6 +26,7 @@ absl::Status Vocabulary::Add(absl::string_view spelling, TokenId id) {
   }
   spellings_->Set(id, spelling);
   ++num_tokens_;
+  max_spelling_bytes_ = std::max(max_spelling_bytes_, spelling.size());
   if (spelling.empty()) return absl::OkStatus();  // No text yields it.
   if (!ids_.insert(id).second) return InvalidArgument(Quoted(spelling), " is listed twice");
   return absl::OkStatus();

@@ -41,7 +41,7 @@ class TokenStrings {
 class Vocabulary {
  public:
   // Tables are indexed by id, so this bounds their memory.
-  static constexpr TokenId kMaxId = (1 << 22) - 1;
+  static constexpr TokenId kMaxId = (1 << 21) - 1;
 
   Vocabulary() : Vocabulary(0) {}
   explicit Vocabulary(size_t expected_tokens);
@@ -56,6 +56,7 @@ class Vocabulary {
 
   const TokenStrings& spellings() const { return *spellings_; }
   int num_tokens() const { return num_tokens_; }
+  size_t max_spelling_bytes() const { return max_spelling_bytes_; }
 
  private:
   // Hashes and compares an id as its spelling, so that the index holds four bytes a token.
@@ -73,6 +74,7 @@ class Vocabulary {
   std::unique_ptr<TokenStrings> spellings_;  // Stays where `ids_` points when this object moves.
   absl::flat_hash_set<TokenId, BySpelling, BySpelling> ids_;
   int num_tokens_ = 0;
+  size_t max_spelling_bytes_ = 0;
 };
 
 }  // namespace lockstep
