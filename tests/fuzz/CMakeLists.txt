@@ -5,3 +5,4 @@ lockstep_fuzzer(jinja LIBRARIES lockstep::jinja)
 lockstep_fuzzer(reply_parser LIBRARIES lockstep::chat_template)
 
 lockstep_fuzzer(http LIBRARIES lockstep::http_requests OPTIONS -max_len=1000)
+lockstep_fuzzer(tokenizer LIBRARIES lockstep::text)
