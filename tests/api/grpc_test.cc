@@ -108,7 +108,7 @@ class LoadingServerTest : public testing::Test {
   FakeEngine engine_;
   std::unique_ptr<ApiServer> server_;
   const std::string address_ = absl::StrCat("127.0.0.1:", server_->grpc_port());
-  std::unique_ptr<Client> client_ = Client::Create(address_).value();
+  std::unique_ptr<Client> client_ = Client::Create({address_}).value();
   std::shared_ptr<grpc::Channel> channel_;
 };
 
@@ -167,7 +167,8 @@ TEST_F(LoadingServerTest, Ipv6HostsWorkWithOrWithoutBrackets) {
     const auto server = ApiServer::Listen({.host = host, .grpc_port = 0, .http_port = 0});
     if (absl::IsInvalidArgument(server.status())) GTEST_SKIP() << server.status();
     (*server)->Serve(model_, engine_);
-    EXPECT_OK(Client::Create(absl::StrCat("[::1]:", (*server)->grpc_port())).value()->GetStatus());
+    EXPECT_OK(
+        Client::Create({absl::StrCat("[::1]:", (*server)->grpc_port())}).value()->GetStatus());
   }
 }
 
