@@ -183,8 +183,24 @@ TEST(TgiLine, WhatShellsAndKubernetesSetIsLeftAlone) {
   EXPECT_EQ(launch.options.server.listen.host, "127.0.0.1");
   EXPECT_EQ(launch.options.server.listen.http_port, 8000);
   EXPECT_THAT(launch.notes, ElementsAre(StartsWith("PORT: ignored")));
+}
 
-  const JobOptions run = Options("PORT=junk API_KEY=k NUM_SHARD=2 m", Scope::kEngine);
+TEST(TgiLine, CommonNamesCountOnlyBesideItsNameForTheModel) {
+  for (const Scope scope : {Scope::kServer, Scope::kWorker}) {
+    ASSERT_OK_AND_ASSIGN(const Launch launch, Read("REVISION=1f3a DTYPE=int32 m", scope));
+    EXPECT_EQ(launch.options.source.revision, "main");
+    EXPECT_THAT(launch.notes,
+                ElementsAre(StartsWith("REVISION: ignored"), StartsWith("DTYPE: ignored")));
+  }
+  EXPECT_EQ(Options("REVISION=v1 --model-id m").source.revision, "v1");
+}
+
+TEST(TgiLine, RunAndDownloadReadVariablesOnlyBesideItsNameForTheModel) {
+  EXPECT_EQ(Options("QUANTIZE=1 NUM_SHARD=2 m", Scope::kEngine).num_ranks, std::nullopt);
+  EXPECT_EQ(Options("REVISION=1f3a m", Scope::kModel).source.revision, "main");
+  EXPECT_EQ(Options("REVISION=v1 MODEL_ID=m", Scope::kModel).source.revision, "v1");
+
+  const JobOptions run = Options("PORT=junk API_KEY=k NUM_SHARD=2 MODEL_ID=m", Scope::kEngine);
   EXPECT_THAT(run.server.listen.api_keys, IsEmpty());
   EXPECT_EQ(run.num_ranks, 2);
 }
@@ -194,6 +210,7 @@ TEST(Ports, TheOneThatIsNotGivenIsAnyFreeOne) {
                                          {"m --port 1", 1, 0},
                                          {"PORT=1 m", 1, 0},
                                          {"m --grpc-port 2", 0, 2},
+                                         {"PORT=2 m --grpc-port 2", 0, 2},
                                          {"m -p 1 --grpc-port 2", 1, 2}}) {
     const ListenOptions listen = Options(line).server.listen;
     EXPECT_EQ(std::pair(listen.http_port, listen.grpc_port), std::pair(http, grpc)) << line;
@@ -219,7 +236,7 @@ TEST(BadLine, IsRefusedInTheUsersTerms) {
            {"m --override-generation-config [1]", "is not a JSON object"},
            {"m --sharded false --num-shard 2", "(--num-shard sets --tensor-parallel-size)"},
            {"PORT=http m", "PORT: cannot read \"http\""},
-           {"PORT=1 m --grpc-port 1", "(PORT sets --port)"},
+           {"m --port 1 --grpc-port 1", "are both 1"},
            {"LORA_ADAPTERS=a/b m", "LORA_ADAPTERS: not supported"},
            {"MAX_INPUT_TOKENS=9 MAX_TOTAL_TOKENS=9 m", "MAX_INPUT_TOKENS sets"}}) {
     EXPECT_THAT(Read(line), Refused(text)) << line;

@@ -65,7 +65,7 @@ class Reader {
     }
     RETURN_IF_ERROR(AddConfigFile());
     RETURN_IF_ERROR(FindModelInLists());
-    for (const Flag& flag : flags_) AddVariable(flag, environment);
+    AddVariables(environment);
     // A file or an environment made for `serve` does for the other commands too.
     std::erase_if(settings_, [&](const Setting& setting) { return setting.flag->scope > scope_; });
 
@@ -127,6 +127,34 @@ class Reader {
     return absl::OkStatus();
   }
 
+  void AddVariables(const Environment& environment) {
+    AddVariable(*FindFlag(flags_, "--model"), environment);
+    // Variables have no prefix, so another program may have set them. Only a server expects them.
+    if (scope_ < Scope::kServer && !NamesModelAsTgiDoes()) return;
+    for (const Flag& flag : flags_) {
+      if (flag.name() != "--model") AddVariable(flag, environment);
+    }
+  }
+
+  bool NamesModelAsTgiDoes() const {
+    const Setting* model = Last("--model");
+    return model != nullptr && (model->source == kVariable || model->origin == "--model-id" ||
+                                model->origin == "--model_id");
+  }
+
+  // Null unless the variable was evidently set for another purpose.
+  const char* WhyIgnore(const std::string& name, absl::string_view text) const {
+    if (absl::StartsWith(text, "tcp://")) return "it is the address of a Kubernetes service";
+    if ((name == "REVISION" || name == "DTYPE") && !NamesModelAsTgiDoes()) {
+      return "it counts only beside MODEL_ID or --model-id, so give the flag instead";
+    }
+    const Setting* grpc_port = Last("--grpc-port");
+    if (name == "PORT" && grpc_port != nullptr && grpc_port->values.front() == text) {
+      return "--grpc-port has taken it";
+    }
+    return nullptr;
+  }
+
   void AddVariable(const Flag& flag, const Environment& environment) {
     if (flag.scope > scope_ || Last(flag.name()) != nullptr) return;
     std::string empty_secret;
@@ -135,18 +163,19 @@ class Reader {
       if (supervised_ && name != kKeysVariable) continue;
       const char* raw = environment(name.c_str());
       const absl::string_view text = absl::StripAsciiWhitespace(absl::NullSafeStringView(raw));
-      if (absl::StartsWith(text, "tcp://") && !flag.secret) {
-        launch_.notes.push_back(name + ": ignored; it is the address of a Kubernetes service");
-      } else if (!text.empty()) {
+      if (text.empty()) {
+        if (raw != nullptr && flag.secret) empty_secret = name;
+      } else if (const char* reason = flag.secret ? nullptr : WhyIgnore(name, text)) {
+        launch_.notes.push_back(absl::StrCat(name, ": ignored; ", reason));
+      } else {
         Setting& setting = settings_.emplace_back(&flag, kVariable, name);
         setting.values = absl::StrSplit(text, '\n', absl::SkipWhitespace());
         return;
-      } else if (raw != nullptr && flag.secret) {
-        empty_secret = name;
       }
     }
-    if (!empty_secret.empty())
+    if (!empty_secret.empty()) {
       launch_.notes.push_back(empty_secret + " is empty, so no key is needed");
+    }
   }
 
   // The settings of `flag` that count, in order.
