@@ -149,6 +149,12 @@ def test_secrets_reach_the_ranks_by_their_environment_alone(serve, tmp_path):
     assert b"LOCKSTEP_API_KEY=one-secret\ntwo-secret\0" in (rank / "environ").read_bytes()
 
 
+def test_a_whole_line_in_one_argument_is_not_quoted():
+    result = lockstep(f"serve {MODEL} --api-key one-secret")
+    assert_refused(result, 2, "give each word as its own argument")
+    assert "secret" not in result.stderr
+
+
 def test_run_heeds_neither_a_port_nor_a_key():
     env = os.environ | {"PORT": "junk", "API_KEY": "k", "LOCKSTEP_API_KEY": "k"}
     result = lockstep("run", MODEL, "--prompt", "Hi", "--max_tokens", 1, "--json", env=env)

@@ -130,6 +130,15 @@ TEST(VllmLine, AListLeavesTheModelThatFollowsIt) {
   EXPECT_THAT(Options("m --served-model-name x o/m").server.model.names, ElementsAre("x", "o/m"));
 }
 
+TEST(VllmLine, AListMayStartWithADashThatIsNoFlag) {
+  const JobOptions job =
+      Options("m --served-model-name -7b --api-key -pQ2xv9 -O3 --api-key k -tp 2");
+  EXPECT_THAT(job.server.model.names, ElementsAre("-7b"));
+  EXPECT_THAT(job.server.listen.api_keys, ElementsAre("-pQ2xv9", "k"));
+  EXPECT_EQ(job.num_ranks, 2);
+  EXPECT_THAT(Read("m --api-key -tp 2"), Refused("--api-key needs a value"));
+}
+
 TEST(TgiLine, VariablesAndFlagsSetTheSame) {
   const std::string variables =
       "MODEL_ID=a/b REVISION=v1 NUM_SHARD=2 SHARDED=true QUANTIZE=bitsandbytes DTYPE=bfloat16 "
@@ -244,6 +253,21 @@ TEST(BadLine, IsRefusedInTheUsersTerms) {
   EXPECT_OK(Read("m --no-enable-lora --hf-overrides {} --task generate --ssl-cert-reqs 0"));
 }
 
+TEST(BadLine, NeverHasItsKeyQuoted) {
+  for (const Words& line : std::vector<Words>{{"m", "--api-key SECRET"},
+                                              {"m", "--api-key:SECRET"},
+                                              {"m", "VLLM_API_KEY=SECRET"},
+                                              {"m --hf_token SECRET"},
+                                              {"m", "--port=80 --api-key=SECRET"},
+                                              {"m", "--served-model-name=x --api-key SECRET"},
+                                              {"m", "--api-key", "k", "-SECRET"},
+                                              {"m", "--api-key", "k", "-pSECRET"}}) {
+    const absl::Status status = Read(line, {}, Scope::kServer).status();
+    EXPECT_TRUE(absl::IsInvalidArgument(status)) << line.back();
+    EXPECT_THAT(status.ToString(), Not(HasSubstr("SECRET")));
+  }
+}
+
 class ConfigFile : public testing::Test {
  protected:
   absl::StatusOr<Launch> ReadWith(absl::string_view yaml, absl::string_view before = "") {
@@ -312,6 +336,15 @@ TEST_F(ConfigFile, AMistakeIsNamedWithItsLine) {
   EXPECT_THAT(ReadWith("model: m", "--api-key k a/b"), Refused("may be a key or MODEL"));
   EXPECT_THAT(Read("m --config /no/such.yaml"),
               FailsWith(absl::StatusCode::kNotFound, "such.yaml"));
+}
+
+TEST_F(ConfigFile, AMistypedKeyIsNotQuoted) {
+  for (const char* yaml : {"port: 1\napi-key:SECRET", "api-key:\nSECRET", "{api-key:SECRET}",
+                           "port: 1\napi-key SECRET: x"}) {
+    const absl::Status status = ReadWith(yaml, "m").status();
+    EXPECT_THAT(status, Refused("a.yaml:"));
+    EXPECT_THAT(status.ToString(), Not(HasSubstr("SECRET")));
+  }
 }
 
 // Whatever the line, a worker takes what the launcher forwards and would forward the same, and a

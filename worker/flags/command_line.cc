@@ -97,6 +97,9 @@ std::optional<int> ParseCommandLine(CLI::App& app, const std::map<std::string, S
                         launch);
   }
   // CLI11 would quote all that it does not expect, and there may be a key among it.
+  if (first.find(' ') != first.npos) {
+    return Refuse(app, QuotedName(first) + " is no command; give each word as its own argument");
+  }
   return Parse(app, {first.substr(0, first.find('='))});
 }
 

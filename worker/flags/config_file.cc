@@ -101,8 +101,12 @@ absl::StatusOr<std::vector<Setting>> ReadSettings(const std::string& text, const
     const std::string& key = entry.first.Scalar();
     const std::string place = absl::StrCat(path, ":", entry.first.Mark().line + 1);
     Setting setting = NameSetting(flags, "--" + key, Setting::Source::kConfigFile);
+    if (setting.flag == nullptr && entry.second.IsNull()) {  // It may be a key that went astray.
+      return InvalidArgument(place,
+                             ": the line is not like `port: 8000`, with a colon and a space");
+    }
     if (setting.flag == nullptr || setting.flag->name() == "--config") {
-      return InvalidArgument(place, ": ", Quoted(key), " is not a flag that a file can set");
+      return InvalidArgument(place, ": ", QuotedName(key), " is not a flag that a file can set");
     }
     setting.origin = absl::StrCat(place, ": ", key);
     auto values = ValuesOf(entry.second, *setting.flag);

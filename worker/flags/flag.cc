@@ -7,6 +7,8 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_replace.h>
 
+#include "worker/base/quote.h"
+
 namespace lockstep {
 
 Flags AllFlags(JobOptions& options) {
@@ -21,6 +23,11 @@ const Flag* FindFlag(const Flags& flags, absl::string_view name) {
     if (std::ranges::count(flag.names, dashed) > 0) return &flag;
   }
   return nullptr;
+}
+
+std::string QuotedName(absl::string_view word) {
+  const size_t end = word.find_first_of(" \t\n=:,");
+  return end == word.npos ? Quoted(word) : Quoted(absl::StrCat(word.substr(0, end + 1), "..."));
 }
 
 Setting NameSetting(const Flags& flags, absl::string_view name, Setting::Source source) {

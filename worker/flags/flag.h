@@ -59,6 +59,10 @@ Flags AllFlags(JobOptions& options);
 // By any of its names, with dashes or underscores. Null if there is none.
 const Flag* FindFlag(const Flags& flags, absl::string_view name);
 
+// Quotes a word that was not expected, but only as far as it looks like a name: there may be a key
+// in the rest, as in "--api-key KEY" or "api-key:KEY".
+std::string QuotedName(absl::string_view word);
+
 // One mention of a flag.
 struct Setting {
   enum class Source : uint8_t { kVariable, kConfigFile, kCommandLine };  // The later wins.

@@ -210,12 +210,25 @@ class Reader {
     return std::vector{whole};
   }
 
+  // A list of arguments, as in Kubernetes, is easily written as one string. Its first flag would
+  // then publish the key, and the server would ask for none.
+  absl::Status RefuseSwallowedSecret(absl::string_view value) const {
+    for (const absl::string_view word : absl::StrSplit(value, absl::ByAnyChar(" \t\n="))) {
+      if (!absl::StartsWith(word, "--")) continue;
+      if (const Flag* flag = FindFlag(flags_, word); flag != nullptr && flag->secret) {
+        return InvalidArgument("the value has ", word, " in it; give that as its own argument");
+      }
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status Apply(const Setting& setting) {
     const Flag& flag = *setting.flag;
     std::string note;
     for (std::string value : setting.values) {
       if (value == "None" && flag.takes != Takes::kList) return absl::OkStatus();  // As in vLLM.
       if (absl::StrContains(value, '\0')) return InvalidArgument("the value has a NUL byte");
+      RETURN_IF_ERROR(RefuseSwallowedSecret(value));
       if (setting.negated) {
         ASSIGN_OR_RETURN(const bool on, ParseSwitch(value));
         value = on ? "false" : "true";

@@ -7,7 +7,6 @@
 #include <absl/strings/match.h>
 #include <absl/strings/str_replace.h>
 
-#include "worker/base/quote.h"
 #include "worker/base/status.h"
 
 namespace lockstep {
@@ -15,6 +14,7 @@ namespace {
 
 using enum Flag::Takes;
 constexpr Setting::Source kSource = Setting::Source::kCommandLine;
+constexpr size_t kMaxJoinedSize = 6;  // As -qint8 and -p8000 are, and no key.
 
 bool IsFlag(const std::string& word) { return word.size() > 1 && word.front() == '-'; }
 
@@ -40,11 +40,19 @@ class Sorter {
  private:
   const std::string& Take() { return std::exchange(words_, words_.subspan(1)).front(); }
   bool NextIsPlain() const { return !words_.empty() && !IsFlag(words_.front()); }
+  bool NextIsValue() const { return !words_.empty() && !words_.front().starts_with("--"); }
+
+  // Of a word with one dash, which may also be a value. -O3 and -qint8 are flags.
+  bool IsKnown(const std::string& word) const {
+    const std::string name = word.substr(0, word.find('='));
+    return command_flags_.contains(name) || NameSetting(flags_, name, kSource).flag != nullptr ||
+           (word.size() <= kMaxJoinedSize && FindFlag(flags_, word.substr(0, 2)) != nullptr);
+  }
 
   absl::Status ReadModel(const std::string& word) {
     const Flag* model = FindFlag(flags_, "--model");
     if (model == nullptr || std::exchange(has_model_, true)) {
-      return InvalidArgument(last_flag_.empty() ? Quoted(word) : "a word after " + last_flag_,
+      return InvalidArgument(last_flag_.empty() ? QuotedName(word) : "a word after " + last_flag_,
                              model ? " is a second MODEL" : " belongs to no flag",
                              "; put a value with spaces in quotes");
     }
@@ -57,6 +65,10 @@ class Sorter {
     std::optional<std::string> value;
     if (name != word) value = word.substr(name.size() + 1);
 
+    if (std::exchange(after_keys_, false) && !name.starts_with("--") && !IsKnown(name)) {
+      return InvalidArgument("a word after ", last_flag_, " starts with a dash, but is no flag; ",
+                             "write such a key as ", last_flag_, "=KEY");
+    }
     last_flag_ = absl::StrReplaceAll(name, {{"_", "-"}});
     if (const auto own = command_flags_.find(last_flag_); own != command_flags_.end()) {
       return PassOn(own->first, own->second, std::move(value));
@@ -68,7 +80,12 @@ class Sorter {
       setting = {letter, kSource};  // As in -O3.
       value = word.substr(2);
     }
-    if (setting.flag == nullptr) return InvalidArgument("there is no flag ", Quoted(name));
+    if (setting.flag == nullptr) {
+      return InvalidArgument(
+          "there is no flag ", QuotedName(name),
+          absl::StrContains(name, ' ') ? "; give its value as another word" : "");
+    }
+    after_keys_ = setting.flag->secret && setting.flag->takes == kList && !value;
     if (!name.starts_with("--")) setting.origin = setting.flag->name();
     setting.values = value ? std::vector{*value} : TakeValues(*setting.flag);
     if (setting.values.empty()) return NeedsValue(name);
@@ -83,12 +100,13 @@ class Sorter {
         return {NextIsPlain() && IsTrueOrFalse(words_.front()) ? Take() : "true"};
       case kOptional:
         return {NextIsPlain() ? Take() : "true"};
-      case kList:
+      case kList:  // The first may start with a dash, as a random key sometimes does.
+        if (NextIsValue() && !IsKnown(words_.front())) values.push_back(Take());
         while (NextIsPlain()) values.push_back(Take());
         break;
       case kOne:
       case kObject:  // The value may be -1.
-        if (!words_.empty() && !words_.front().starts_with("--")) values.push_back(Take());
+        if (NextIsValue()) values.push_back(Take());
         break;
     }
     return values;
@@ -115,6 +133,7 @@ class Sorter {
   const CommandFlags& command_flags_;
   SortedWords sorted_;
   std::string last_flag_;
+  bool after_keys_ = false;
   bool has_model_ = false;
 };
 
