@@ -3,10 +3,36 @@
 #include "worker/base/status.h"
 #include "worker/checkpoint/hub/hub.h"
 #include "worker/checkpoint/model_config.h"
+#include "worker/checkpoint/tensor_file.h"
 #include "worker/plan/job_plan.h"
 #include "worker/text/tokenizer.h"
 
 namespace lockstep {
+namespace {
+
+// The usual ways in which a copy or a clone leaves a tokenizer behind. Messages call the folder
+// `name`.
+absl::Status CheckTokenizerFiles(const std::filesystem::path& folder, const std::string& name) {
+  std::error_code ignored;
+  const auto has = [&](const char* file) { return exists(folder / file, ignored); };
+  if (Tokenizer::Exists(folder)) {
+    for (const char* file : {"tokenizer.json", "vocab.json", "tokenizer.model"}) {
+      if (has(file)) return BinaryFile::Open(folder / file).status();  // It may be an LFS pointer.
+    }
+    return absl::OkStatus();
+  }
+  for (const auto& [half, other] :
+       {std::pair{"vocab.json", "merges.txt"}, std::pair{"merges.txt", "vocab.json"}}) {
+    if (!has(half)) continue;
+    return absl::NotFoundError(
+        absl::StrCat(name, " has ", half, " but not its ", other, "; download or copy that too"));
+  }
+  return absl::NotFoundError(
+      absl::StrCat(name, " has no tokenizer.json, vocab.json with merges.txt, or tokenizer.model; ",
+                   "transformers' save_pretrained writes one"));
+}
+
+}  // namespace
 
 absl::StatusOr<std::filesystem::path> FetchModel(const JobOptions& options, int num_ranks) {
   RETURN_IF_ERROR(CheckOptions(options.engine));
@@ -15,11 +41,8 @@ absl::StatusOr<std::filesystem::path> FetchModel(const JobOptions& options, int 
   RETURN_IF_ERROR(CheckJob(config, options.engine, num_ranks));
   ASSIGN_OR_RETURN(folder, LocateModel(options.source, ModelFiles::kAllButWeights));
   if (options.engine.load_format == LoadFormat::kDummy) return folder;
-  if (options.tokenizer.model.empty() && !Tokenizer::Exists(folder)) {
-    return absl::NotFoundError(
-        absl::StrCat(options.source.model,
-                     " has no tokenizer.json, vocab.json with merges.txt, or tokenizer.model; ",
-                     "transformers' save_pretrained writes one"));
+  if (options.tokenizer.model.empty()) {
+    RETURN_IF_ERROR(CheckTokenizerFiles(folder, options.source.model));
   }
   return LocateModel(options.source, ModelFiles::kAll);
 }
@@ -34,9 +57,10 @@ absl::StatusOr<std::filesystem::path> FetchTokenizer(const JobOptions& options) 
   std::error_code ignored;
   absl::StatusOr<std::filesystem::path> folder = source.model;  // It needs no config.json.
   if (!is_directory(*folder, ignored)) folder = LocateModel(source, ModelFiles::kAllButWeights);
-  if (!folder.ok()) return WithContext("--tokenizer", folder.status());
-  if (Tokenizer::Exists(*folder)) return folder;
-  return absl::NotFoundError(absl::StrCat("--tokenizer: ", source.model, " has no tokenizer"));
+  const absl::Status status =
+      folder.ok() ? CheckTokenizerFiles(*folder, source.model) : folder.status();
+  if (!status.ok()) return WithContext("--tokenizer", status);
+  return folder;
 }
 
 }  // namespace lockstep

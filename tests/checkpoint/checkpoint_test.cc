@@ -302,6 +302,10 @@ TEST_F(ShardsTest, RefusesABadIndex) {
 
 TEST_F(ShardsTest, SaysWhyThereAreNoWeights) {
   fs::remove(folder_.path() / kIndex);
+  EXPECT_THAT(Open(), IsRefusedWith("but not its index, model.safetensors.index.json"));
+  for (const fs::directory_entry& file : fs::directory_iterator(folder_.path())) {
+    if (file.path().extension() == ".safetensors") fs::remove(file);
+  }
   EXPECT_THAT(Open(), IsRefusedWith("has neither model.safetensors nor"));
   folder_.Write("pytorch_model.bin", "PK");
   EXPECT_THAT(Open(), IsRefusedWith("pytorch_model.bin is not a valid PyTorch file"));

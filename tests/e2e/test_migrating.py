@@ -108,6 +108,21 @@ def test_what_cannot_be_done_gets_one_line(variables, flags, text):
     assert_refused(lockstep("serve", MODEL, "--port", 0, *flags.split(), env=env), 2, text)
 
 
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("tokenizer.json", "tokenizer.json is a Git LFS pointer"),
+        ("tokenizer.model", "tokenizer.model is a Git LFS pointer"),
+        ("vocab.json", "has vocab.json but not its merges.txt"),
+        ("merges.txt", "has merges.txt but not its vocab.json"),
+    ],
+)
+def test_a_tokenizer_that_was_left_behind_is_named(folder, file, text):
+    (folder / "tokenizer.json").unlink()
+    (folder / file).write_text("version https://git-lfs.github.com/spec/v1\nsize 499723\n")
+    assert_refused(lockstep("serve", folder, "--port", 0), 2, text)
+
+
 def test_a_template_that_cannot_be_rendered_only_rules_out_chat(serve, pb, folder):
     (folder / "chat_template.jinja").write_text("{% include 'other' %}")
     server = serve(folder, "--disable-log-requests", program=(WORKER,))

@@ -105,7 +105,7 @@ absl::StatusOr<BinaryFile> BinaryFile::Open(const std::filesystem::path& path) {
   constexpr absl::string_view kLfsPointer = "version https://git-lfs";
   ASSIGN_OR_RETURN(const std::string start, file.ReadUpTo(0, kLfsPointer.size()));
   if (start != kLfsPointer) return file;
-  return InvalidArgument(path.string(), " is a Git LFS pointer, not the weights; run ",
+  return InvalidArgument(path.string(), " is a Git LFS pointer, not the file itself; run ",
                          "`git lfs pull` in its repository");
 }
 

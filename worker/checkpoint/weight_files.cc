@@ -5,6 +5,7 @@
 #include <utility>
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
 
 #include "worker/base/quote.h"
 #include "worker/base/status.h"
@@ -29,6 +30,17 @@ bool StaysInFolder(const std::string& name) {
          std::ranges::none_of(name, absl::ascii_iscntrl);
 }
 
+// A file named like model-00001-of-00002.safetensors. Empty if there is none.
+std::string AnyShard(const fs::path& folder) {
+  std::error_code error;
+  for (fs::directory_iterator file(folder, error); file != end(file); file.increment(error)) {
+    std::string name = file->path().filename();
+    const bool is_weights = name.ends_with(".safetensors") || name.ends_with(".bin");
+    if (is_weights && absl::StrContains(name, "-of-")) return name;
+  }
+  return "";
+}
+
 template <typename Format>
 absl::StatusOr<TensorFile> OpenAs(const fs::path& path) {
   return Format::Open(path);
@@ -48,6 +60,12 @@ absl::StatusOr<WeightFiles> WeightFiles::Open(const fs::path& folder) {
     WeightFiles files;
     RETURN_IF_ERROR(Exists(single) ? files.AddFile(single, open) : files.AddShards(index, open));
     return files;
+  }
+  if (const std::string shard = AnyShard(folder); !shard.empty()) {
+    return absl::NotFoundError(
+        absl::StrCat(folder.string(), " has the shard ", Quoted(shard), " but not its index, ",
+                     shard.ends_with(".bin") ? "pytorch_model.bin" : "model.safetensors",
+                     ".index.json; download or copy that too"));
   }
   return absl::NotFoundError(absl::StrCat(
       folder.string(), " has neither model.safetensors nor pytorch_model.bin, nor an index of ",
