@@ -228,9 +228,9 @@ TEST_P(HttpOrHttpsTest, AClientThatLeavesAbandonsItsCallAtAnyStage) {
     const Held held = Hold(*client);
     With(held, stage);
     if (!more.empty()) client->Send(more);
-    EXPECT_FALSE(IsAbandoned(held, std::chrono::seconds(0)));
+    EXPECT_FALSE(HasEnded(held, std::chrono::seconds(0)));
     client.reset();
-    return IsAbandoned(held) && Eventually([&] { return held.call.expired(); });
+    return HasEnded(held) && Eventually([&] { return held.call.expired(); });
   };
   EXPECT_TRUE(leaves([](HttpCall&) {}));
   EXPECT_TRUE(leaves([](HttpCall&) {}, Post("/echo", Pattern(40'000))));
@@ -243,7 +243,7 @@ TEST_P(HttpOrHttpsTest, AClientThatLeavesAbandonsItsCallAtAnyStage) {
   EXPECT_TRUE(
       leaves([](HttpCall& call) { call.AwaitTurn(3 << 20, [](const absl::Status&) { FAIL(); }); }));
   first.EndSending();
-  EXPECT_TRUE(IsAbandoned(with_turn));
+  EXPECT_TRUE(HasEnded(with_turn));
 }
 
 TEST_F(HttpTest, AProbeIsAnsweredAfterItsClientHasStoppedSending) {
@@ -281,7 +281,7 @@ TEST_F(HttpTest, AStreamThatGoesUnreadEndsWithItsReason) {
   const absl::Cord message(std::string(32 << 10, 'a'));
   EXPECT_TRUE(Eventually([&] {
     With(held, [&](HttpCall& call) { call.Send(message); });
-    return IsAbandoned(held, std::chrono::seconds(0));
+    return HasEnded(held, std::chrono::seconds(0));
   }));
   const std::string body = client.ReadAnswer().body;
   EXPECT_THAT(body.substr(body.find_first_not_of('a')),
@@ -365,7 +365,7 @@ TEST_F(HttpTest, IdleConnectionsMakeRoom) {
   EXPECT_EQ(idle.Ask(Get("/health")).status, 200);
   const RawHttpClient newcomer = Connect();
   EXPECT_EQ(idle.ReadToEnd(), "");
-  EXPECT_FALSE(IsAbandoned(held, std::chrono::seconds(0)));
+  EXPECT_FALSE(HasEnded(held, std::chrono::seconds(0)));
 }
 
 TEST_F(HttpTest, NoSocketOutlivesAnExec) {
@@ -438,7 +438,7 @@ TEST_F(HttpTest, ClosingDropsACallThatDoesNotEnd) {
   RawHttpClient client = Connect();
   const Held held = Hold(client);
   Stop();
-  EXPECT_TRUE(IsAbandoned(held));
+  EXPECT_TRUE(HasEnded(held));
   EXPECT_EQ(client.ReadToEnd(), "");
 }
 

@@ -67,7 +67,7 @@ class ToyTransportsTest : public testing::Test {
   // A call to /hold.
   struct Held {
     std::weak_ptr<HttpCall> call;
-    std::shared_future<void> abandoned;
+    std::shared_future<void> work;  // Ready once the call has let go of the promise.
   };
 
   static HttpError Format(const absl::Status& error, int status) {
@@ -95,10 +95,10 @@ class ToyTransportsTest : public testing::Test {
       call->Fail({static_cast<absl::StatusCode>(std::stoi(code)), "failed"});
     };
     const auto hold = [this](const std::shared_ptr<HttpCall>& call, const std::string&) {
-      const auto abandoned = std::make_shared<std::promise<void>>();
-      call->OnAbandoned([abandoned] { abandoned->set_value(); });
+      const auto work = std::make_shared<std::promise<void>>();
+      call->Keep(work);
       const absl::MutexLock lock(&mutex_);
-      held_.push_back({call, abandoned->get_future()});
+      held_.push_back({call, work->get_future()});
     };
     const ErrorFormat other = [](const absl::Status&, int status) {
       return HttpError{422, absl::StrCat("other ", status)};
@@ -173,10 +173,8 @@ class ToyTransportsTest : public testing::Test {
     return held;
   }
 
-  static bool IsAbandoned(const Held& held, std::chrono::seconds wait = std::chrono::minutes(1)) {
-    if (held.abandoned.wait_for(wait) != std::future_status::ready) return false;
-    held.abandoned.get();  // Throws if the call ended in the ordinary way.
-    return true;
+  static bool HasEnded(const Held& held, std::chrono::seconds wait = std::chrono::minutes(1)) {
+    return held.work.wait_for(wait) == std::future_status::ready;
   }
 
   static bool Eventually(const std::function<bool()>& holds) {

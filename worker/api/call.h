@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <memory>
 
 #include <absl/status/status.h>
@@ -36,9 +35,9 @@ class Call {
   virtual void Finish(absl::Cord last_message) = 0;
   virtual void Fail(const absl::Status& error) = 0;
 
-  // `callback` runs if the call ends any other way: its client cancelled, vanished, passed its
-  // deadline or stopped reading. However it ends, `callback` is then destroyed.
-  virtual void OnAbandoned(std::function<void()> callback) = 0;
+  // Owns `work` until the call ends: by one of those two, or because its client cancelled,
+  // vanished, passed its deadline or stopped reading.
+  virtual void Keep(std::shared_ptr<void> work) = 0;
 
   virtual bool ended() const = 0;
 };

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -36,8 +35,8 @@ class CallBase : public Interface, Outbox::Owner {
 
   void Fail(const absl::Status& error) final { End(error); }
 
-  void OnAbandoned(std::function<void()> callback) final {
-    if (!ended_) on_abandoned_ = std::move(callback);
+  void Keep(std::shared_ptr<void> work) final {
+    if (!ended_) work_ = std::move(work);
   }
 
   bool ended() const final { return ended_; }
@@ -56,7 +55,7 @@ class CallBase : public Interface, Outbox::Owner {
     outbox_.Discard();
     ending_.reset();
     ended_ = true;
-    if (const auto callback = std::exchange(on_abandoned_, nullptr)) callback();
+    work_.reset();
   }
 
   std::shared_ptr<Charge> charge_;
@@ -66,7 +65,7 @@ class CallBase : public Interface, Outbox::Owner {
  private:
   void End(const absl::Status& status) {
     if (std::exchange(ended_, true)) return;
-    on_abandoned_ = nullptr;
+    work_.reset();
     outbox_.Close();
     ending_ = status;
     WriteNext();
@@ -84,7 +83,7 @@ class CallBase : public Interface, Outbox::Owner {
   }
 
   bool ended_ = false;
-  std::function<void()> on_abandoned_;
+  std::shared_ptr<void> work_;
 };
 
 }  // namespace lockstep

@@ -188,7 +188,7 @@ void Service::Conclude(Outcome outcome, const std::shared_ptr<Call>& call, absl:
   }
   const auto query =
       std::make_shared<OpenQuery>(*this, std::get<Query>(std::move(outcome)), call, arrival);
-  call->OnAbandoned([query] {});
+  call->Keep(query);
   call->AwaitTurn(query->logprobs_bytes(), std::bind_front(&OpenQuery::Submit, query));
 }
 
