@@ -9,6 +9,7 @@
 #include "tests/api/toy_model.h"
 #include "tests/support/status.h"
 #include "worker/api/generation.h"
+#include "worker/api/routes/logprobs.h"
 #include "worker/api/work_pool.h"
 
 namespace lockstep {
@@ -200,6 +201,17 @@ TEST_F(RequestPathTest, SpecialTokensShowOnlyOnRequest) {
 TEST_F(RequestPathTest, AContinuationKeepsItsFirstSpaceAndAChatAnswerDoesNot) {
   EXPECT_THAT(Texts(TranscriberFor().Push(Output(Ids(" a")))), ElementsAre(" ", "a"));
   EXPECT_THAT(Texts(Prepare(*Chat())->transcriber.Push(Output(Ids(" a")))), ElementsAre("", "a"));
+}
+
+TEST_F(RequestPathTest, LogprobsAsJsonTakeTheMemoryThatIsCountedForThem) {
+  for (const int num_top : {0, 5, 20}) {
+    const ScoredToken token = {kWord, -0.5F, std::vector(num_top, TokenLogprob{'a', -1.25F})};
+    JsonList entries;
+    for (int i = 0; i < 1500; ++i) entries.Add(ChatLogprob({model_.tokenizer.get()}, token));
+    const absl::Cord text = JsonText(JsonObject().Add("content", entries)).text();
+    EXPECT_LE(text.EstimatedMemoryUsage(), text.size() + text.size() / 16) << num_top;
+    EXPECT_EQ(Json::parse(std::string(text))["content"].size(), 1500);
+  }
 }
 
 TEST(WorkPoolTest, ASlowJobDoesNotHoldTheOthers) {

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 #include <utility>
 
 #include <absl/strings/cord.h>
@@ -17,13 +18,28 @@ namespace lockstep {
 class JsonList;
 class JsonObject;
 
+// Text that only grows. A cord made by joining short cords takes over twice its size, and is slow
+// to make; so short pieces are copied, and only long ones shared.
+class TextBuffer {
+ public:
+  void Append(absl::string_view text);
+  void Append(const TextBuffer& other);
+
+  size_t size() const { return head_.size() + tail_.size(); }
+  absl::Cord ToCord() const;
+
+ private:
+  absl::Cord head_;
+  std::string tail_;  // Always short.
+};
+
 // One value, as text.
 class JsonText {
  public:
   // NOLINTBEGIN(google-explicit-constructor): so that values can be written as they are.
-  JsonText(std::nullptr_t /*null*/) : text_("null") {}
-  JsonText(bool value) : text_(value ? "true" : "false") {}
-  JsonText(std::integral auto number) : text_(absl::AlphaNum(number).Piece()) {}
+  JsonText(std::nullptr_t /*null*/) { text_.Append("null"); }
+  JsonText(bool value) { text_.Append(value ? "true" : "false"); }
+  JsonText(std::integral auto number) { text_.Append(absl::AlphaNum(number).Piece()); }
   JsonText(float number);            // Finite.
   JsonText(absl::string_view text);  // With U+FFFD for what is not UTF-8.
   JsonText(const char* text) : JsonText(absl::string_view(text)) {}
@@ -37,35 +53,36 @@ class JsonText {
       : JsonText(value ? JsonText(*value) : JsonText(nullptr)) {}
   // NOLINTEND(google-explicit-constructor)
 
-  const absl::Cord& text() const { return text_; }
+  absl::Cord text() const { return text_.ToCord(); }
+  const TextBuffer& buffer() const { return text_; }
 
  private:
-  absl::Cord text_;
+  TextBuffer text_;
 };
 
 class JsonList {
  public:
   JsonList& Add(const JsonText& item);
 
-  bool empty() const { return items_.empty(); }
+  bool empty() const { return items_.size() == 0; }
   int64_t bytes() const { return std::ssize(items_); }
 
  private:
   friend class JsonText;
 
-  absl::Cord items_;
+  TextBuffer items_;
 };
 
 class JsonObject {
  public:
   JsonObject& Add(absl::string_view key, const JsonText& value);
 
-  bool empty() const { return members_.empty(); }
+  bool empty() const { return members_.size() == 0; }
 
  private:
   friend class JsonText;
 
-  absl::Cord members_;
+  TextBuffer members_;
 };
 
 // A server-sent event.
