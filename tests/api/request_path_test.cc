@@ -203,6 +203,18 @@ TEST_F(RequestPathTest, AContinuationKeepsItsFirstSpaceAndAChatAnswerDoesNot) {
   EXPECT_THAT(Texts(Prepare(*Chat())->transcriber.Push(Output(Ids(" a")))), ElementsAre("", "a"));
 }
 
+TEST_F(RequestPathTest, AContinuedMessageKeepsTheSpaceBeforeItsNextWord) {
+  const auto answer = [&](const char* options) {
+    const std::string request =
+        absl::StrCat(R"({"messages": [{"role": "assistant", "content": "Well"}], )", options, "}");
+    return Texts(Prepare(*Chat(request.c_str()))->transcriber.Push(Output(Ids(" a"))));
+  };
+  EXPECT_THAT(answer(R"("continue_final_message": true)"), ElementsAre(" ", "a"));
+  EXPECT_THAT(answer(R"("chat_template_kwargs": {"continue_final_message": true})"),
+              ElementsAre(" ", "a"));
+  EXPECT_THAT(answer(R"("continue_final_message": false)"), ElementsAre("", "a"));
+}
+
 TEST_F(RequestPathTest, LogprobsAsJsonTakeTheMemoryThatIsCountedForThem) {
   for (const int num_top : {0, 5, 20}) {
     const ScoredToken token = {kWord, -0.5F, std::vector(num_top, TokenLogprob{'a', -1.25F})};

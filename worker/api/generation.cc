@@ -68,7 +68,7 @@ absl::StatusOr<std::vector<Generation>> Intake::Prepare(Prompt prompt,
                                          .num_unstoppable_tokens = options.min_tokens,
                                          .skip_special_tokens = options.skip_special_tokens,
                                          .kept_special_tokens = options.kept_special_tokens,
-                                         .continues_text = text == nullptr || !text->is_chat};
+                                         .continues_text = text == nullptr || !text->opens_message};
 
   Request request = {.min_tokens = options.min_tokens,
                      .sampling = ChooseSampling(options, model_.generation),

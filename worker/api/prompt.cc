@@ -23,16 +23,20 @@ absl::StatusOr<TextPrompt> RenderChat(const ServedModel& model, Json& request,
     return InvalidField("messages", " cannot be used, so send a plain prompt: ",
                         model.chat_template.status().message());
   }
+  const bool opens_message = !ContinuesFinalMessage(request);
   ASSIGN_OR_RETURN(std::string text, RenderConversation(**model.chat_template, request, check));
   // The template writes its own special tokens.
-  return TextPrompt{.text = std::move(text), .add_special_tokens = false, .is_chat = true};
+  return TextPrompt{.text = std::move(text),
+                    .add_special_tokens = false,
+                    .is_chat = true,
+                    .opens_message = opens_message};
 }
 
 absl::StatusOr<std::vector<TokenId>> EncodePrompt(const ServedModel& model, absl::string_view field,
                                                   Prompt prompt, std::optional<int> max_tokens,
                                                   const MemoryCheck& check) {
   if (auto* ids = std::get_if<std::vector<TokenId>>(&prompt)) return std::move(*ids);
-  const auto& [text, add_special_tokens, is_chat] = std::get<TextPrompt>(prompt);
+  const auto& [text, add_special_tokens, is_chat, opens_message] = std::get<TextPrompt>(prompt);
   RETURN_IF_ERROR(RequireTokenizer(model, field));
   if (max_tokens && std::ssize(text) > int64_t{*max_tokens} * model.tokenizer->max_token_bytes()) {
     return InvalidField(field, " has ", text.size(),

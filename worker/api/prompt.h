@@ -21,7 +21,9 @@ namespace lockstep {
 struct TextPrompt {
   std::string text;
   bool add_special_tokens = true;
-  bool is_chat = false;  // The answer is then a text of its own, and does not continue this one.
+  bool is_chat = false;
+  bool opens_message =
+      false;  // The answer is then a text of its own, and does not continue this one.
 };
 
 using Prompt = std::variant<TextPrompt, std::vector<TokenId>>;

@@ -382,4 +382,13 @@ absl::StatusOr<std::string> RenderConversation(const ChatTemplate& chat_template
   return prompt;
 }
 
+bool ContinuesFinalMessage(const Json& request) {
+  for (const char* path :
+       {"/chat_template_kwargs/continue_final_message", "/continue_final_message"}) {
+    const Json::json_pointer flag(path);
+    if (request.contains(flag) && !request[flag].is_null()) return request[flag] == true;
+  }
+  return false;
+}
+
 }  // namespace lockstep

@@ -27,4 +27,7 @@ inline constexpr size_t kMaxChatMessages = 16384;
 absl::StatusOr<std::string> RenderConversation(const ChatTemplate& chat_template, Json& request,
                                                const MemoryCheck& check = {});
 
+// Whether the prompt for `request`, which is yet to be rendered, will end inside its last message.
+bool ContinuesFinalMessage(const Json& request);
+
 }  // namespace lockstep
