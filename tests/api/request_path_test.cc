@@ -101,13 +101,14 @@ TEST_F(RequestPathTest, AServersSeedRepeatsTheSeedsOfItsRequests) {
   EXPECT_NE(seeds(1)[0], seeds(1)[1]);
 }
 
-TEST_F(RequestPathTest, APromptKeepsItsEndAndIsThenHeldToThePolicy) {
+TEST_F(RequestPathTest, APromptKeepsItsBosAndItsEndAndIsThenHeldToThePolicy) {
   const TextPrompt long_text = {std::string(9999, 'a') + "xyz"};
-  EXPECT_EQ(RequestFor(long_text, {.kept_prompt_tokens = 3}).prompt, Ids("xyz"));
+  EXPECT_EQ(RequestFor(long_text, {.kept_prompt_tokens = 3}).prompt, AfterBos("yz"));
+  EXPECT_EQ(RequestFor(AfterBos("xyz"), {.kept_prompt_tokens = 3}).prompt, Ids("xyz"));
   EXPECT_EQ(RequestFor(long_text, {.max_tokens = 60, .kept_prompt_tokens = -1}).prompt,
-            Ids("axyz"));
+            AfterBos("xyz"));
   policy_ = {.max_input_tokens = 2, .max_logprobs = 1};
-  EXPECT_EQ(RequestFor(long_text, {.kept_prompt_tokens = -1}).prompt, Ids("yz"));
+  EXPECT_EQ(RequestFor(long_text, {.kept_prompt_tokens = -1}).prompt, AfterBos("z"));
   EXPECT_THAT(Prepare(hi_), Invalid("prompt has 3 tokens, but --max-input-tokens is 2"));
   EXPECT_THAT(Prepare(Ids("a"), {.logprobs = 2}), Invalid("logprobs must be from 0 to 1"));
 }

@@ -266,8 +266,14 @@ def test_tokenize_and_detokenize_agree_with_tokenizers(http):
     bare = http.json("/tokenize", {"prompt": text, "add_special_tokens": False})["tokens"]
     assert http.json("/detokenize", {"tokens": bare}) == {"prompt": text}
 
-    request = {"prompt": text, "truncate_prompt_tokens": 3, "return_token_ids": True}
-    assert http.json(COMPLETIONS, request)["choices"][0]["prompt_token_ids"] == ids[-3:]
+
+def test_a_prompt_is_truncated_as_transformers_does(http, folder):
+    tokenizer = AutoTokenizer.from_pretrained(folder, truncation_side="left")
+    for adds in True, False:
+        expected = tokenizer("Good night", truncation=True, max_length=3, add_special_tokens=adds)
+        request = {"prompt": "Good night", "truncate_prompt_tokens": 3, "add_special_tokens": adds}
+        (choice,) = http.json(COMPLETIONS, request | {"return_token_ids": True})["choices"]
+        assert choice["prompt_token_ids"] == expected["input_ids"]
 
 
 def test_a_request_id_comes_back(http):

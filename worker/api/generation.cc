@@ -47,6 +47,12 @@ std::optional<int> ChooseMaxTokens(const GenerationOptions& asked, const Generat
   return cut ? model.max_new_tokens : wanted;
 }
 
+// How many of `ids` the tokenizer put before the text, as it does a BOS.
+int64_t CountOpeningTokens(const Tokenizer& tokenizer, const std::vector<TokenId>& ids) {
+  const std::vector<TokenId> added = tokenizer.Encode("", /*add_special_tokens=*/true).value();
+  return std::ranges::mismatch(ids, added).in1 - ids.begin();
+}
+
 int64_t HeldBytes(const Request& request, const std::vector<std::string>& stops) {
   constexpr size_t kFixedBytes = 1024;  // The scheduler's entry, the listener, the detokenizer.
   size_t bytes = kFixedBytes + request.prompt.size() * Generation::kBytesPerToken +
@@ -130,10 +136,11 @@ absl::Status Intake::CheckOptions(const GenerationOptions& options) const {
 absl::StatusOr<std::vector<TokenId>> Intake::Encode(Prompt prompt, const GenerationOptions& options,
                                                     const MemoryCheck& check) const {
   const absl::string_view field = options.names.prompt;
+  const auto* text = std::get_if<TextPrompt>(&prompt);
   // Checked as text, because a tokenizer that adds BOS would let it through.
-  if (const auto* text = std::get_if<TextPrompt>(&prompt); text != nullptr && text->text.empty()) {
+  if (text != nullptr && text->text.empty())
     return InvalidField(field, " is empty; give some text");
-  }
+  const bool adds_special_tokens = text != nullptr && text->add_special_tokens;
   std::optional<int> kept = options.kept_prompt_tokens;
   const std::optional<int> most = kept ? std::nullopt : std::optional(limits_.max_model_len);
   ASSIGN_OR_RETURN(std::vector<TokenId> ids,
@@ -144,7 +151,13 @@ absl::StatusOr<std::vector<TokenId>> Intake::Encode(Prompt prompt, const Generat
     const int max_tokens = options.max_tokens.value_or(options.default_max_tokens.value_or(1));
     kept = std::clamp(limits_.max_model_len - std::max(max_tokens, 0), 1, max_input_tokens);
   }
-  if (kept && *kept < std::ssize(ids)) ids.erase(ids.begin(), ids.end() - *kept);
+  if (kept && *kept < std::ssize(ids)) {
+    const auto cut =
+        ids.begin() + (adds_special_tokens
+                           ? std::min<int64_t>(CountOpeningTokens(*model_.tokenizer, ids), *kept)
+                           : 0);
+    ids.erase(cut, cut + (std::ssize(ids) - *kept));
+  }
   if (std::ssize(ids) > max_input_tokens) {
     return InvalidField(field, " has ", ids.size(), " tokens, but --max-input-tokens is ",
                         max_input_tokens, "; shorten it");

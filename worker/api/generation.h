@@ -47,7 +47,7 @@ struct GenerationOptions {
   int num_choices = 1;  // Each has the seed after the one before.
   int min_tokens = 0;
   std::optional<int> default_max_tokens;  // In place of the model's.
-  std::optional<int> kept_prompt_tokens;  // The last so many; -1 is as many as fit.
+  std::optional<int> kept_prompt_tokens;  // An added BOS, and the end. -1 is as many as fit.
   bool include_stop_string = false;
   std::vector<TokenId> kept_special_tokens;
   FieldNames names;
