@@ -254,6 +254,10 @@ def test_stops_say_why_and_wait_for_min_tokens(http):
     assert ask(**only_a, stop_token_ids=[letter]) == ("", letter, 1)
     eager_to_end = {"logit_bias": {EOS: 100, letter: 50}}
     assert ask(**eager_to_end) == ("", None, 1)
+    shown = {"include_stop_str_in_output": True}
+    assert ask(**only_a, **shown, stop_token_ids=[letter]) == ("a", letter, 1)
+    assert ask(**eager_to_end, **shown)[0] == ""
+    assert ask(**eager_to_end, **shown, skip_special_tokens=False)[0] == TOKENIZER.id_to_token(EOS)
     assert ask(**eager_to_end, min_tokens=4) == ("aaaa", None, 5)
 
 

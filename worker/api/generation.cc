@@ -100,8 +100,9 @@ absl::StatusOr<std::vector<Generation>> Intake::Prepare(Prompt prompt,
   for (int i = 0; i < options.num_choices; ++i, ++request.sampling.seed) {
     auto detokenizer =
         model_.tokenizer ? std::make_unique<Detokenizer>(*model_.tokenizer, decoding) : nullptr;
-    choices.push_back(
-        {request, Transcriber(std::move(detokenizer), request.prompt.size()), held_bytes});
+    Transcriber transcriber(std::move(detokenizer), request.prompt.size(),
+                            options.include_stop_token);
+    choices.push_back({request, std::move(transcriber), held_bytes});
   }
   return choices;
 }

@@ -49,6 +49,7 @@ struct GenerationOptions {
   std::optional<int> default_max_tokens;  // In place of the model's.
   std::optional<int> kept_prompt_tokens;  // An added BOS, and the end. -1 is as many as fit.
   bool include_stop_string = false;
+  bool include_stop_token = false;  // Unless it is special, and those are skipped.
   std::vector<TokenId> kept_special_tokens;
   FieldNames names;
 };

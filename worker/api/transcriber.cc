@@ -12,8 +12,8 @@ std::vector<Chunk> Transcriber::Push(const RequestUpdate& update) {
     ++completion_tokens_;
     last_token_ = token.token;
     Chunk& chunk = chunks.emplace_back(Chunk{.token = token});
-    if (detokenizer_ == nullptr || (ends_in_stop_token && &token == &update.output.back()))
-      continue;
+    const bool is_stop_token = ends_in_stop_token && &token == &update.output.back();
+    if (detokenizer_ == nullptr || (is_stop_token && !shows_stop_token_)) continue;
 
     chunk.text = detokenizer_->Push(token.token);
     if (const std::string* stop = detokenizer_->matched_stop()) {

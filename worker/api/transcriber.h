@@ -37,8 +37,10 @@ struct Chunk {
 class Transcriber {
  public:
   // Without a detokenizer, chunks have no text.
-  Transcriber(std::unique_ptr<Detokenizer> detokenizer, int prompt_tokens)
-      : detokenizer_(std::move(detokenizer)), prompt_tokens_(prompt_tokens) {}
+  Transcriber(std::unique_ptr<Detokenizer> detokenizer, int prompt_tokens, bool shows_stop_token)
+      : detokenizer_(std::move(detokenizer)),
+        prompt_tokens_(prompt_tokens),
+        shows_stop_token_(shows_stop_token) {}
 
   // What comes after the ending is dropped. An error is no ending: the caller reports it.
   std::vector<Chunk> Push(const RequestUpdate& update);
@@ -53,6 +55,7 @@ class Transcriber {
 
   std::unique_ptr<Detokenizer> detokenizer_;
   int prompt_tokens_;
+  bool shows_stop_token_;
   int completion_tokens_ = 0;
   int cached_tokens_ = 0;
   TokenId last_token_ = 0;

@@ -107,6 +107,7 @@ GenerationOptions ReadSharedOptions(const Body& body) {
       .kept_prompt_tokens = body["truncate_prompt_tokens"].Int(),
       .include_stop_string = body["include_stop_str_in_output"].Bool().value_or(false),
   };
+  options.include_stop_token = options.include_stop_string;
   if (options.seed == UINT64_MAX) options.seed.reset();  // -1 asks vLLM for a random one.
   if (const int kept = options.kept_prompt_tokens.value_or(1); kept < 1 && kept != -1) {
     body["truncate_prompt_tokens"].Refuse(" must be positive, or -1 for as many as fit, not ",
