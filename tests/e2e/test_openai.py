@@ -280,6 +280,17 @@ def test_a_prompt_is_truncated_as_transformers_does(http, folder):
         assert choice["prompt_token_ids"] == expected["input_ids"]
 
 
+def test_options_that_we_lack_pass_if_they_ask_for_nothing(http):
+    idle = {
+        "response_format": {"type": "text", "json_schema": None},
+        "vllm_xargs": {},
+        "bad_words": [],
+        "suffix": "",
+    }
+    answer = http.json(COMPLETIONS, {"prompt": "Hi", "max_completion_tokens": 2} | GREEDY | idle)
+    assert answer["usage"]["completion_tokens"] == 2
+
+
 def test_a_request_id_comes_back(http):
     response = http.fetch(CHAT, {"messages": HELLO, "max_tokens": 1}, {"X-Request-Id": "job-7"})
     assert response.headers["X-Request-Id"] == "job-7"
@@ -305,6 +316,7 @@ BAD_FOR_BOTH = [
     ("max_tokens", 1.5),
     ("max_tokens", 2**40),
     ("max_tokens", CONTEXT),
+    ("max_completion_tokens", -1),
     ("min_tokens", 6),
     ("n", 0),
     ("n", 10**6),
@@ -320,6 +332,7 @@ BAD_FOR_BOTH = [
     ("stream_options", True),
     ("response_format", {"type": "json_object"}),
     ("guided_regex", "a+"),
+    ("guided_json", {}),
     ("use_beam_search", True),
 ]
 BAD = [
@@ -341,7 +354,7 @@ BAD = [
     (COMPLETIONS, {"suffix": "end"}, "suffix"),
     (CHAT, {"messages": []}, "messages"),
     (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0].type"),
-    (CHAT, {"max_completion_tokens": -1}, "max_completion_tokens"),
+    (CHAT, {"web_search_options": {}}, "web_search_options"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs"),
     (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
     (CHAT, {"tools": [TOOL]}, "tools"),

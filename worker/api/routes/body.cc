@@ -107,7 +107,7 @@ std::vector<TokenId> Field::TokenIds() const {
 }
 
 bool Field::IsNeutral(absl::string_view neutral) const {
-  if (!*this || value_->empty()) return true;
+  if (!*this || (is_list() && size() == 0)) return true;
   if (is_text() && value_->get_ref<const std::string&>().empty()) return true;
   return *value_ == Json::parse(neutral.begin(), neutral.end());
 }

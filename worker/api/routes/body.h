@@ -43,7 +43,7 @@ class Field {
   std::vector<std::string> Texts() const;  // A list of them, or just one.
   std::vector<TokenId> TokenIds() const;
 
-  // `neutral` is JSON. What is absent or empty is neutral too.
+  // `neutral` is JSON. An absent field, an empty string and an empty list are neutral too.
   bool IsNeutral(absl::string_view neutral = "null") const;
 
   // The message follows the field's path.

@@ -23,7 +23,7 @@ constexpr Unsupported kUnsupported[] = {
     {"modalities", R"(["text"])"},
     {"audio"},
     {"web_search_options"},
-    {"mm_processor_kwargs"},
+    {"mm_processor_kwargs", "{}"},
     {"thinking_token_budget"},
 };
 
@@ -144,11 +144,8 @@ ToolFormat ChooseToolFormat(const Body& body, const ServedModel& model) {
 
 GenerationOptions ReadChatOptions(const Body& body) {
   GenerationOptions options = ReadSharedOptions(body);
-  options.names = {.prompt = "messages", .logprobs = "top_logprobs"};
-  if (const Field limit = body["max_completion_tokens"]) {
-    options.max_tokens = limit.Int();
-    options.names.max_tokens = "max_completion_tokens";
-  }
+  options.names.prompt = "messages";
+  options.names.logprobs = "top_logprobs";
   const int num_top = body["top_logprobs"].Int().value_or(0);
   if (body["logprobs"].Bool().value_or(false)) {
     options.logprobs = num_top;

@@ -12,8 +12,7 @@ namespace lockstep {
 namespace {
 
 constexpr Unsupported kUnsupported[] = {
-    {"response_format", R"({"type": "text"})"},
-    {"structured_outputs"},
+    {"structured_outputs", "{}"},
     {"structural_tag"},
     {"guided_json"},
     {"guided_regex"},
@@ -29,8 +28,8 @@ constexpr Unsupported kUnsupported[] = {
     {"truncation_side", R"("left")"},
     {"priority", "0"},
     {"cache_salt"},
-    {"kv_transfer_params"},
-    {"vllm_xargs"},
+    {"kv_transfer_params", "{}"},
+    {"vllm_xargs", "{}"},
 };
 
 const char* ErrorType(int status) {
@@ -86,8 +85,12 @@ absl::Status CheckModelName(const ServedModel& model, absl::string_view name) {
 
 GenerationOptions ReadSharedOptions(const Body& body) {
   RefuseUnsupported(body.root(), kUnsupported);
+  if (const Field format = body["response_format"]; format && format["type"].Text() != "text") {
+    format.Refuse(R"( is not supported; leave it out, or send {"type": "text"})");
+  }
+  const char* limit = body["max_completion_tokens"] ? "max_completion_tokens" : "max_tokens";
   GenerationOptions options = {
-      .max_tokens = body["max_tokens"].Int(),
+      .max_tokens = body[limit].Int(),
       .temperature = body["temperature"].Float(),
       .top_k = body["top_k"].Int(),
       .top_p = body["top_p"].Float(),
@@ -106,6 +109,7 @@ GenerationOptions ReadSharedOptions(const Body& body) {
       .min_tokens = body["min_tokens"].Int().value_or(0),
       .kept_prompt_tokens = body["truncate_prompt_tokens"].Int(),
       .include_stop_string = body["include_stop_str_in_output"].Bool().value_or(false),
+      .names = {.max_tokens = limit},
   };
   options.include_stop_token = options.include_stop_string;
   if (options.seed == UINT64_MAX) options.seed.reset();  // -1 asks vLLM for a random one.
