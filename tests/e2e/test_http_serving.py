@@ -187,8 +187,8 @@ def test_a_key_and_tls_guard_the_routes_and_nothing_secret_is_logged(serve, tmp_
             complete("wrong-secret")
         for path in "/", "/generate", "/generate_stream", "/tokenize", "/detokenize":
             assert web.post(url + path, json={}).status_code == 401
-        paths = "/v1/models", "/info", "/health", "/metrics"
-        assert [web.get(url + path).status_code for path in paths] == [401, 401, 200, 200]
+        paths = "/v1/models", "/info", "/health", "/", "/metrics"
+        assert [web.get(url + path).status_code for path in paths] == [401, 401, 200, 200, 200]
 
     over_grpc = lockstep(
         "generate",

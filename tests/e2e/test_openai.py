@@ -52,10 +52,11 @@ def client(http):
         yield client
 
 
-def test_models_lists_every_name_with_its_root(client, folder):
+def test_models_lists_every_name_with_its_root(client, http, folder):
     listed = [(model.id, model.root, model.max_model_len) for model in client.models.list()]
     assert listed == [("tiny", str(folder), CONTEXT), ("a/b", str(folder), CONTEXT)]
     assert client.models.retrieve("a/b").id == "a/b"
+    assert [model["id"] for model in http.json("/v1/models/")["data"]] == ["tiny", "a/b"]
 
 
 @pytest.mark.parametrize("name", ["tiny", "a/b", "tgi", "dummy", "", None])

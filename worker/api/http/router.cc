@@ -96,6 +96,7 @@ std::optional<Verdict> Router::Judge(const RequestHead& head, Routing& routing) 
   for (const HttpRoute& route : routes_) {
     if (!Matches(route.path, routing.path)) continue;
     if (routing.route == nullptr || routing.route->method != method) routing.route = &route;
+    if (std::ranges::count(methods, route.method) > 0) continue;
     methods.push_back(route.method);
     if (route.method == "GET") methods.push_back("HEAD");
   }
