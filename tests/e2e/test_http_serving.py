@@ -157,7 +157,8 @@ def test_a_server_refuses_past_its_limit_then_drains_then_ends_its_streams(serve
 
     server.process.send_signal(signal.SIGTERM)
     wait_until(lambda: http.fetch("/health").status == 503, "the drain")
-    assert http.fetch(COMPLETIONS, {"prompt": "Hi"}).status == 503
+    refused = http.fetch(COMPLETIONS, {"prompt": "Hi"})
+    assert (refused.status, refused.headers["Connection"]) == (503, "close")
     assert http.metric("vllm:num_requests_running") == 1
     server.process.send_signal(signal.SIGINT)
     with pytest.raises(openai.APIError, match="shutting down"):

@@ -217,6 +217,8 @@ void Connection::Deliver(AnswerPart part) {
   if (!has_call_ || part.id.serial != id_.serial) return;
   switch (part.kind) {
     case AnswerPart::Kind::kWhole:
+      // A balancer can send the retry elsewhere only if it comes on a new connection.
+      if (part.status == 503) framer_.MakeLast();
       output_.Append(framer_.Whole(part.status, part.content_type, std::move(part.body)));
       return Enter(State::kEnding);
     case AnswerPart::Kind::kEvents:
