@@ -1,6 +1,7 @@
 #include <string>
 #include <vector>
 
+#include <absl/strings/str_join.h>
 #include <absl/synchronization/notification.h>
 #include <gmock/gmock.h>
 #include <nlohmann/json.hpp>
@@ -219,11 +220,14 @@ TEST_F(RequestPathTest, AContinuedMessageKeepsTheSpaceBeforeItsNextWord) {
 TEST_F(RequestPathTest, LogprobsAsJsonTakeTheMemoryThatIsCountedForThem) {
   for (const int num_top : {0, 5, 20}) {
     const ScoredToken token = {kWord, -0.5F, std::vector(num_top, TokenLogprob{'a', -1.25F})};
+    const JsonObject entry = ChatLogprob({model_.tokenizer.get()}, token);
+    const std::vector<std::string> texts(1500, std::string(JsonText(entry).text()));
     JsonList entries;
-    for (int i = 0; i < 1500; ++i) entries.Add(ChatLogprob({model_.tokenizer.get()}, token));
-    const absl::Cord text = JsonText(JsonObject().Add("content", entries)).text();
-    EXPECT_LE(text.EstimatedMemoryUsage(), text.size() + text.size() / 16) << num_top;
-    EXPECT_EQ(Json::parse(std::string(text))["content"].size(), 1500);
+    for (size_t i = 0; i < texts.size(); ++i) entries.Add(entry);
+    const absl::Cord text = JsonText(entries).text();
+    EXPECT_TRUE(text == absl::StrCat("[", absl::StrJoin(texts, ","), "]"));
+    constexpr size_t kLastChunkBytes = 4096;  // It may be nearly empty.
+    EXPECT_LE(text.EstimatedMemoryUsage(), text.size() + text.size() / 16 + kLastChunkBytes);
   }
 }
 
