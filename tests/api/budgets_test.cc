@@ -60,13 +60,15 @@ TEST(WorkingMemoryTest, TextIsChargedAsItIsWorkedOn) {
     }));
     EXPECT_GT(*std::ranges::max_element(asked), text.size() * sizeof(TokenId));
 
-    // Wherever a refusal comes, it is the result.
-    for (size_t refused = 0; refused < asked.size(); ++refused) {
+    // Wherever a refusal comes, it is the result. The tokenizer asks less once its cache is warm.
+    for (size_t refused = 0;; ++refused) {
       size_t count = 0;
       const auto check = [&](size_t) {
         return count++ == refused ? absl::ResourceExhaustedError("no room") : absl::OkStatus();
       };
-      EXPECT_THAT(encode(check), Exhausted("no room"));
+      const absl::Status status = encode(check);
+      if (refused > 0 && count <= refused) break;
+      ASSERT_THAT(status, Exhausted("no room"));
     }
   }
 }
