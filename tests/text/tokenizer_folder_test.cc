@@ -88,6 +88,7 @@ TEST(TokenizerFolder, RenamesAPlaceholderAndDropsThePrefixOnRequest) {
 TEST(TokenizerFolder, NamesTheDamage) {
   for (const auto& [name, contents, message] : {
            std::tuple{"merges.txt", "# #\n\na\n", R"(merges.txt: line 3: "a" is not a pair)"},
+           {"merges.txt", "", "merges.txt is empty"},
            {"merges.txt", "a a", R"(line 1: "aa" is not in vocab.json)"},
            {"vocab.json", "[]", "vocab.json: expected an object"},
            {"vocab.json", "{", "vocab.json is not valid JSON"},

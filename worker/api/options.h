@@ -19,6 +19,7 @@ struct ListenOptions {
   std::string host = "127.0.0.1";
   int grpc_port = 50051;  // 0 takes any free port.
   int http_port = 8000;
+  bool http_port_may_move = false;  // To any that is free, if it is taken.
 
   std::vector<std::string> api_keys;         // Any one admits a client. None: no key is needed.
   std::string tls_certificate_file;          // PEM. With it, both protocols use TLS.

@@ -8,7 +8,7 @@
 
 #include <absl/status/status.h>
 
-#include "worker/text/memory_check.h"
+#include "worker/base/memory_check.h"
 
 namespace lockstep {
 

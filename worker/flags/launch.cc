@@ -278,6 +278,8 @@ class Reader {
     // Servers that were told apart by one port must not meet on the other.
     if (Given("--port") && !Given("--grpc-port")) listen.grpc_port = 0;
     if (Given("--grpc-port") && !Given("--port")) listen.http_port = 0;
+    // Whoever names no port may want only gRPC, beside some other server on 8000.
+    listen.http_port_may_move = !Given("--port");
     if (listen.http_port == listen.grpc_port && listen.http_port != 0) {
       return Conflict("--port and --grpc-port are both ", listen.http_port, "; give each its own");
     }

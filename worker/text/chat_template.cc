@@ -127,8 +127,8 @@ absl::StatusOr<Templates> ReadTemplates(const fs::path& folder, const Json& conf
     RETURN_IF_ERROR(ParseField(processor, folder / "chat_template.json", templates));
   }
   if (templates.empty()) {
-    return absl::NotFoundError(absl::StrCat(
-        folder.string(), " has no chat template; send plain text, or add a chat_template.jinja"));
+    return absl::NotFoundError(
+        "the model has no chat template, and none was given with --chat-template");
   }
   return templates;
 }

@@ -7,7 +7,7 @@
 #include <absl/status/statusor.h>
 
 #include "worker/base/json.h"
-#include "worker/text/memory_check.h"
+#include "worker/base/memory_check.h"
 #include "worker/text/reply_format.h"
 #include "worker/text/template_traits.h"
 

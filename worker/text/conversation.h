@@ -6,8 +6,8 @@
 #include <absl/status/statusor.h>
 
 #include "worker/base/json.h"
+#include "worker/base/memory_check.h"
 #include "worker/text/chat_template.h"
-#include "worker/text/memory_check.h"
 
 namespace lockstep {
 

@@ -10,7 +10,7 @@
 #include <absl/strings/string_view.h>
 
 #include "kernels/types.h"
-#include "worker/text/memory_check.h"
+#include "worker/base/memory_check.h"
 
 namespace lockstep {
 

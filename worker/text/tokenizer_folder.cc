@@ -86,6 +86,7 @@ absl::StatusOr<std::vector<Merge>> ReadMergesTxt(const fs::path& path,
     }
     merges.push_back(*merge);
   }
+  if (text.empty()) return InvalidArgument(path.string(), " is empty; download it again");
   return merges;
 }
 
@@ -128,8 +129,8 @@ absl::StatusOr<TokenizerSpec> ReadAnyForm(const fs::path& folder) {
   const fs::path path = folder / "tokenizer.model";
   if (!config.class_name.empty()) {
     RETURN_IF_ERROR(CheckClass(path, config.class_name,
-                               {"LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer",
-                                "PreTrainedTokenizer", "TokenizersBackend"}));
+                               {"LlamaTokenizer", "LLaMATokenizer", "CodeLlamaTokenizer",
+                                "GemmaTokenizer", "PreTrainedTokenizer", "TokenizersBackend"}));
   }
   return ReadSentencePiece(path, std::move(config));
 }

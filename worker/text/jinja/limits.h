@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "worker/text/memory_check.h"
+#include "worker/base/memory_check.h"
 
 namespace lockstep::jinja {
 

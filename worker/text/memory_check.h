@@ -1,2 +1,0 @@
-#pragma once
-#include "worker/base/memory_check.h"
