@@ -162,6 +162,13 @@ TEST_F(LoadingServerTest, ATakenPortIsOneErrorAndNoLog) {
   EXPECT_EQ(testing::internal::GetCapturedStderr(), "");
 }
 
+TEST_F(LoadingServerTest, OnlyAnHttpPortThatNobodyChoseMovesAside) {
+  ListenOptions options = {.grpc_port = 0, .http_port = server_->http_port()};
+  EXPECT_THAT(ApiServer::Listen(options), FailsWith(Code::kUnavailable, "choose another --port"));
+  options.http_port_may_move = true;
+  EXPECT_NE(ApiServer::Listen(options).value()->http_port(), server_->http_port());
+}
+
 TEST_F(LoadingServerTest, Ipv6HostsWorkWithOrWithoutBrackets) {
   for (const char* host : {"::1", "[::1]"}) {
     const auto server = ApiServer::Listen({.host = host, .grpc_port = 0, .http_port = 0});

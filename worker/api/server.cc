@@ -1,5 +1,9 @@
 #include "worker/api/server.h"
 
+#include <utility>
+
+#include <glog/logging.h>
+
 #include "worker/api/grpc/generate.h"
 #include "worker/api/grpc/health.h"
 #include "worker/api/grpc/transport.h"
@@ -19,8 +23,7 @@ class Server final : public ApiServer {
   absl::Status Start(const ListenOptions& options, Patience patience) {
     ASSIGN_OR_RETURN(grpc_, RpcTransport::Listen(options, patience,
                                                  {GenerateService(service_), health_.Describe()}));
-    ASSIGN_OR_RETURN(
-        http_, HttpTransport::Listen(options, patience, *grpc_, HttpRoutes(service_), OpenAiError));
+    ASSIGN_OR_RETURN(http_, ListenForHttp(options, patience));
     service_.Attach(*grpc_);
     service_.OnChange([this] { health_.Update(); });
     grpc_->Start();
@@ -50,6 +53,17 @@ class Server final : public ApiServer {
   }
 
  private:
+  absl::StatusOr<std::unique_ptr<HttpTransport>> ListenForHttp(ListenOptions options,
+                                                               Patience patience) {
+    auto http = HttpTransport::Listen(options, patience, *grpc_, HttpRoutes(service_), OpenAiError);
+    if (!absl::IsUnavailable(http.status()) || !std::exchange(options.http_port_may_move, false))
+      return http;
+    LOG(WARNING) << "port " << options.http_port
+                 << " is in use, so HTTP takes another; --port chooses one";
+    options.http_port = 0;
+    return ListenForHttp(options, patience);
+  }
+
   std::unique_ptr<RpcTransport> grpc_;  // And the event loop, which the others post to.
   std::unique_ptr<HttpTransport> http_;
   Service service_;
