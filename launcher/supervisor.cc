@@ -87,6 +87,7 @@ class Supervisor {
   }
 
   void OnLine(const std::string& line) {
+    if (line == kWorldFormedLine) return;
     const std::optional<Report> report = DecodeReport(line);
     if (!report) {
       std::cerr << line;

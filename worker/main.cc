@@ -48,6 +48,7 @@ int Main(int argc, char** argv) {
   std::unique_ptr<World> world = JoinWorld();
   const HeapTrimmer trimmer;
   const bool leads = world->rank() == 0;
+  if (leads && options.supervised) std::cout << kWorldFormedLine << std::flush;
   Leader leader(options);
 
   const absl::StatusOr<std::unique_ptr<Rank>> rank = Start(*world, options, leader);

@@ -1,4 +1,4 @@
-// How the launcher and rank 0 talk: over rank 0's stdin and stdout. mpirun and
+// How the launcher and the ranks talk: over rank 0's stdin, and every rank's stdout. mpirun and
 // srun carry those to any host, so the channel needs no port and no secret, and the end of stdin
 // tells rank 0 that the launcher is gone. Signals cannot do this job: mpirun kills its ranks two
 // seconds after it gets one.
@@ -41,7 +41,12 @@ struct Addresses {
 // What is logged once the job is ready. Scripts wait for it.
 std::string ReadyLine(const Addresses& addresses);
 
-// From rank 0, a line each: its addresses once the job is ready, or why it has failed.
+// Rank 0's first line. Every rank has started and joined, and from here on they watch each other;
+// until then, only the launcher can tell that one is missing.
+inline constexpr absl::string_view kWorldFormedLine = "lockstep-report formed\n";
+
+// A line each: rank 0's addresses once the job is ready, or why it has failed. Any rank may report
+// a failure, since rank 0 may be the one that is gone; the first counts.
 using Report = absl::StatusOr<Addresses>;
 
 std::string EncodeReport(const Report& report);
