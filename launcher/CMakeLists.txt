@@ -1,4 +1,5 @@
 add_subdirectory(client)
+add_subdirectory(doctor)
 
 add_executable(lockstep
   download.cc host_gpus.cc main.cc mpirun.cc placement.cc plan.cc plan_target.cc run.cc serve.cc supervisor.cc)

@@ -1,6 +1,6 @@
 # From the bottom up: a folder may include only those before it.
 foreach(folder base checkpoint checkpoint/hub text/jinja text plan cluster scheduler backend model
-               engine api flags)
+               engine doctor api flags)
   add_subdirectory(${folder})
 endforeach()
 
@@ -9,5 +9,5 @@ lockstep_library(job_options SOURCES fetch_model.cc PUBLIC lockstep::flags PRIVA
 
 add_executable(lockstep-worker leader.cc main.cc)
 target_link_libraries(lockstep-worker
-  PRIVATE lockstep::api lockstep::engine lockstep::job_options lockstep::mpi_world)
+  PRIVATE lockstep::api lockstep::engine lockstep::examine lockstep::job_options lockstep::mpi_world)
 set_target_properties(lockstep-worker PROPERTIES BUILD_RPATH $ORIGIN/../lib)  # For the CUDA module.

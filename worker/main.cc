@@ -3,11 +3,16 @@
 #include <cstdlib>
 #include <iostream>
 
+#include <glog/logging.h>
+
+#include "worker/backend/seating.h"
 #include "worker/base/heap.h"
 #include "worker/base/logging.h"
 #include "worker/base/status.h"
 #include "worker/cluster/launcher_channel.h"
 #include "worker/cluster/mpi_world.h"
+#include "worker/cluster/task_environment.h"
+#include "worker/doctor/examine.h"
 #include "worker/engine/rank.h"
 #include "worker/fetch_model.h"
 #include "worker/flags/command_line.h"
@@ -23,11 +28,15 @@ absl::StatusOr<std::unique_ptr<Rank>> Start(World& world, JobOptions& options, L
                            world.size(), " ranks; use `lockstep serve`, or `mpirun -np ",
                            *options.num_ranks, " lockstep-worker`");
   }
+  ASSIGN_OR_RETURN(const std::string warning,
+                   CheckSeats(world, TakeSeat(world, options.engine.device)));
   ASSIGN_OR_RETURN(options.server.model.tokenizer_folder, world.Agree(FetchTokenizer(options)));
   ASSIGN_OR_RETURN(const std::filesystem::path folder,
                    world.Agree(FetchModel(options, world.size())));
   RETURN_IF_ERROR(world.Agree(world.rank() == 0 ? leader.Prepare(folder) : absl::OkStatus()));
-  return Rank::Load(world, folder, options.engine);
+  absl::StatusOr<std::unique_ptr<Rank>> rank = Rank::Load(world, folder, options.engine);
+  LOG_IF(WARNING, rank.ok() && world.rank() == 0 && !warning.empty()) << warning;
+  return rank;
 }
 
 void ReportFailure(const absl::Status& failure, const Launch& launch) {
@@ -46,6 +55,11 @@ int Main(int argc, char** argv) {
   if (const auto exit_code = ParseWorkerCommandLine(argc, argv, launch)) return *exit_code;
   StartLogging(argv[0]);
   std::unique_ptr<World> world = JoinWorld();
+  if (options.num_ranks != 1) ExitIfAloneByMistake(world->size());
+  if (options.doctor) {
+    if (!Examine(*world, options.engine, options.source.model)) std::_Exit(1);
+    return 0;
+  }
   const HeapTrimmer trimmer;
   const bool leads = world->rank() == 0;
   if (leads && options.supervised) std::cout << kWorldFormedLine << std::flush;

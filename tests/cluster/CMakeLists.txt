@@ -1,1 +1,2 @@
 lockstep_test(cluster SOURCES cluster_test.cc LIBRARIES lockstep::cluster)
+lockstep_test(devices SOURCES devices_test.cc LIBRARIES lockstep::device_choice)

@@ -4,7 +4,7 @@ lockstep_library(cpu_backend
   PUBLIC lockstep::cluster lockstep::plan)
 
 lockstep_library(device_choice
-  SOURCES device_choice.cc
+  SOURCES device_choice.cc seating.cc
   PUBLIC lockstep::cluster
   PRIVATE ${CMAKE_DL_LIBS})
 

@@ -27,8 +27,14 @@ bool HostHasNvidiaCard() {
   return false;
 }
 
-// kNotFound: there is no GPU for this rank. kUnimplemented: this installation cannot reach it.
 absl::StatusOr<std::unique_ptr<Gpu>> OpenGpu() {
+  ASSIGN_OR_RETURN(const CudaModule* cuda, LoadCudaModule());
+  return cuda->open();
+}
+
+}  // namespace
+
+absl::StatusOr<const CudaModule*> LoadCudaModule() {
   if (const char* visible = std::getenv(kVisibleDevices); visible && *visible == '\0') {
     return absl::NotFoundError(absl::StrCat(kVisibleDevices, " names no GPU"));
   }
@@ -39,16 +45,18 @@ absl::StatusOr<std::unique_ptr<Gpu>> OpenGpu() {
         "container its GPUs");
   }
   void* module = dlopen(kCudaModule, RTLD_NOW);
-  void* open = module ? dlsym(module, kOpenGpuSymbol) : nullptr;
-  if (open == nullptr) {
+  void* functions = module ? dlsym(module, kCudaModuleSymbol) : nullptr;
+  if (functions == nullptr) {
     return absl::UnimplementedError(
         absl::StrCat("this host has an NVIDIA driver, but the CUDA back end does not load (",
                      dlerror(), "); install the CUDA toolkit and NCCL, and run scripts/build"));
   }
-  return (*static_cast<const OpenGpuFunction*>(open))();
+  return static_cast<const CudaModule*>(functions);
 }
 
-}  // namespace
+bool MeansCpu(absl::StatusCode outcome) {
+  return outcome == absl::StatusCode::kNotFound || outcome == absl::StatusCode::kUnimplemented;
+}
 
 absl::StatusOr<DeviceChoice> ChooseDevice(World& world, Device wanted) {
   using enum absl::StatusCode;
@@ -56,7 +64,7 @@ absl::StatusOr<DeviceChoice> ChooseDevice(World& world, Device wanted) {
   absl::StatusOr<std::unique_ptr<Gpu>> gpu = OpenGpu();
   const std::vector<absl::StatusCode> outcomes = world.AllGatherValue(gpu.status().code());
 
-  if (wanted == Device::kAuto && (outcomes[0] == kNotFound || outcomes[0] == kUnimplemented)) {
+  if (wanted == Device::kAuto && MeansCpu(outcomes[0])) {
     return DeviceChoice{
         .reason = absl::StrCat("--device auto chose the CPU: ", gpu.status().message()),
         .passes_over_a_gpu = outcomes[0] == kUnimplemented || HostHasNvidiaCard()};

@@ -11,6 +11,12 @@
 
 namespace lockstep {
 
+// kNotFound: there is no GPU for this rank. kUnimplemented: this installation cannot reach it.
+absl::StatusOr<const CudaModule*> LoadCudaModule();
+
+// Whether kAuto takes the CPU, if this is what came of rank 0's search for its GPU.
+bool MeansCpu(absl::StatusCode outcome);
+
 struct DeviceChoice {
   std::unique_ptr<Gpu> gpu;  // Null for the CPU.
   std::string reason;        // For rank 0's log; empty if the user chose.

@@ -4,10 +4,14 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 
 #include <absl/status/statusor.h>
+#include <absl/time/time.h>
 
 #include "worker/backend/backend.h"
+#include "worker/backend/gpu_facts.h"
+#include "worker/backend/reducer.h"
 #include "worker/cluster/world.h"
 #include "worker/plan/job_plan.h"
 
@@ -25,12 +29,25 @@ class Gpu {
   virtual absl::StatusOr<std::unique_ptr<Backend>> CreateBackend(const JobPlan& job,
                                                                  const EngineOptions& options,
                                                                  World& world) const = 0;
+
+  // For up to `max_count` values. Collective. No wait for a peer is longer than `timeout`.
+  virtual absl::StatusOr<std::unique_ptr<Reducer>> CreateReducer(World& world, int max_count,
+                                                                 absl::Duration timeout) const = 0;
 };
 
-// Fails with kNotFound if there is no GPU, and otherwise if there is one that cannot be used.
-using OpenGpuFunction = absl::StatusOr<std::unique_ptr<Gpu>> (*)();
+struct CudaModule {
+  CudaVersions (*versions)();
+
+  // Both fail with kNotFound if there is no GPU, and otherwise if there is one that cannot be used.
+  // The first makes no context, and so takes no memory.
+  absl::StatusOr<GpuIdentity> (*identify)();
+  absl::StatusOr<std::unique_ptr<Gpu>> (*open)();
+
+  // Between any two GPUs of this host, by UUID.
+  PeerPath (*peer_path)(const std::string& from, const std::string& to);
+};
 
 inline constexpr char kCudaModule[] = "liblockstep_cuda.so";
-inline constexpr char kOpenGpuSymbol[] = "lockstep_open_gpu";  // A const OpenGpuFunction.
+inline constexpr char kCudaModuleSymbol[] = "lockstep_cuda_module";  // A const CudaModule.
 
 }  // namespace lockstep

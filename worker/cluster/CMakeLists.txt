@@ -1,5 +1,6 @@
 lockstep_library(cluster
-  SOURCES cgroup.cc host.cc host_memory.cc launcher_channel.cc watchdog.cc world.cc
+  SOURCES cgroup.cc host.cc host_memory.cc host_topology.cc launcher_channel.cc task_environment.cc
+          watchdog.cc world.cc
   PUBLIC lockstep::plan)
 
 # Apart, so that everything else links and runs without MPI.

@@ -1,6 +1,5 @@
 #include "worker/cluster/host.h"
 
-#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -8,7 +7,7 @@
 #include <climits>
 #include <filesystem>
 #include <fstream>
-#include <set>
+#include <utility>
 #include <vector>
 
 #include <absl/strings/ascii.h>
@@ -17,6 +16,8 @@
 #include <glog/logging.h>
 
 #include "worker/cluster/cgroup.h"
+#include "worker/cluster/host_topology.h"
+#include "worker/cluster/task_environment.h"
 
 namespace lockstep {
 namespace {
@@ -47,18 +48,18 @@ HostLimits ReadHostLimits() {
   return limits;
 }
 
-// Two threads on one core share its arithmetic units, so they count once.
-int64_t CountCores(const cpu_set_t& cpus) {
-  std::set<std::string> cores;
-  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
-    if (!CPU_ISSET(cpu, &cpus)) continue;
-    std::string siblings = absl::StrCat(cpu);
-    std::ifstream(
-        absl::StrCat("/sys/devices/system/cpu/cpu", cpu, "/topology/thread_siblings_list")) >>
-        siblings;
-    cores.insert(siblings);
+// The values of the ranks on this host, and which of them is this rank's.
+template <typename T>
+std::pair<std::vector<T>, size_t> GatherOnHost(World& world, const T& value) {
+  const std::vector<std::string> hosts = world.AllGatherText(HostName());
+  const std::vector<T> all = world.AllGatherValue(value);
+  std::vector<T> here;
+  size_t own = 0;
+  for (int rank = 0; rank < world.size(); ++rank) {
+    if (rank == world.rank()) own = here.size();
+    if (hosts[rank] == hosts[world.rank()]) here.push_back(all[rank]);
   }
-  return std::ssize(cores);
+  return {here, own};
 }
 
 }  // namespace
@@ -78,25 +79,28 @@ std::string HostName() {
 }
 
 RankResources ShareHost(World& world) {
-  cpu_set_t own_cpus;
-  PCHECK(sched_getaffinity(0, sizeof(own_cpus), &own_cpus) == 0);
-  const std::vector<std::string> hosts = world.AllGatherText(HostName());
-  const std::vector<cpu_set_t> cpus = world.AllGatherValue(own_cpus);
-
-  int ranks_on_host = 0;
-  int ranks_on_cores = 0;
-  for (int rank = 0; rank < world.size(); ++rank) {
-    if (hosts[rank] != hosts[world.rank()]) continue;
-    ++ranks_on_host;
-    if (CPU_EQUAL(&cpus[rank], &own_cpus)) ++ranks_on_cores;
-  }
+  const auto [masks, own] = GatherOnHost(world, AllowedCpus());
   const HostLimits limits = ReadHostLimits();
-  const int64_t num_threads =
-      std::min(CountCores(own_cpus) / ranks_on_cores, limits.num_cpus / ranks_on_host);
-  const int64_t share_bytes = limits.memory_bytes / ranks_on_host;
+  const int64_t num_threads = std::min<int64_t>(ShareCores(Topology::Read(), masks)[own],
+                                                limits.num_cpus / std::ssize(masks));
+  const int64_t share_bytes = limits.memory_bytes / std::ssize(masks);
   return {.memory_bytes = share_bytes,
           .num_threads = std::max(static_cast<int>(num_threads), 1),
           .host_bytes = share_bytes};
+}
+
+void SettleOnHost(World& world, bool has_gpu, std::optional<int> gpu_node) {
+  const auto [ranks, own] = GatherOnHost(world, Affinity{AllowedCpus(), gpu_node});
+  const Topology topology = Topology::Read();
+  if (topology.cpus_of_node.size() < 2) return;
+  Bind((has_gpu ? PlaceNearGpus : SpreadOverNodes)(topology, ranks)[own]);
+}
+
+std::string AdviceIfPinned() {
+  const Topology topology = Topology::Read();
+  const bool pinned =
+      topology.CoresOf(AllowedCpus()).count() == 1 && topology.CoresOf(topology.online).count() > 1;
+  return pinned ? TaskEnvironment::OfThisProcess().unpinning_advice : "";
 }
 
 }  // namespace lockstep

@@ -98,7 +98,10 @@ std::unique_ptr<World> JoinWorld() {
   // ready.
   setenv("NCCL_GRAPH_MIXING_SUPPORT", "1", /*overwrite=*/1);
   setenv("NCCL_RUNTIME_CONNECT", "0", /*overwrite=*/0);
-  if (!std::getenv("PMIX_RANK") && !std::getenv("PMI_RANK")) return SoloWorld();
+  // Under srun --mpi=pmi2 most builds of Open MPI abort. One that can use it is told by its
+  // variable.
+  const bool by_pmi = std::getenv("PMI_RANK") && std::getenv("OMPI_MCA_pmix");
+  if (!std::getenv("PMIX_RANK") && !by_pmi) return SoloWorld();
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   return std::make_unique<MpiWorld>();
 }

@@ -392,6 +392,7 @@ Flags ServerFlags(ServerOptions& server) {
 // From the launcher to its workers.
 Flags WorkerFlags(JobOptions& job) {
   return {{.names = {"--supervised"}, .set = Switch(job.supervised), .takes = kSwitch},
+          {.names = {"--doctor"}, .set = Switch(job.doctor), .takes = kSwitch},
           {.names = {"--model-as-typed"}, .set = Text(job.model_as_typed)}};
 }
 

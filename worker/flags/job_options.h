@@ -32,6 +32,7 @@ struct JobOptions {
   EngineOptions engine;
   ServerOptions server;
   bool supervised = false;  // Rank 0's stdin and stdout are a channel to the launcher.
+  bool doctor = false;      // The ranks only examine their hosts, and need no model.
 };
 
 }  // namespace lockstep

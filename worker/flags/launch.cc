@@ -257,7 +257,7 @@ class Reader {
   // What takes more than one flag to decide.
   absl::Status Finish() {
     JobOptions& job = launch_.options;
-    if (job.source.model.empty()) {
+    if (job.source.model.empty() && !job.doctor) {
       return InvalidArgument("MODEL is required: a folder or a hub id, best before the flags");
     }
     if (job.model_as_typed.empty()) job.model_as_typed = job.source.model;

@@ -72,7 +72,8 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
 }
 
 CUresult cuDeviceGetName(char* name, int len, CUdevice dev) {
-  return CallOnDevice(dev, [&](const Machine&) { std::snprintf(name, len, "%s", Machine::kName); });
+  return CallOnDevice(
+      dev, [&](const Machine& machine) { std::snprintf(name, len, "%s", machine.name()); });
 }
 
 // cuda.h renames it to cuDeviceTotalMem_v2.

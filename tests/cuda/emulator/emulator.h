@@ -3,7 +3,8 @@
 // Each host thread has an emulated GPU of its own, as each rank's process has a real one. Another
 // thread may join it with cuCtxSetCurrent, for the driver's virtual-memory calls alone. A thread's
 // first call reads the machine from the environment:
-//   LOCKSTEP_EMULATED_GPUS         how many there are (8); CUDA_VISIBLE_DEVICES picks by index
+//   LOCKSTEP_EMULATED_GPUS         how many there are (8); CUDA_VISIBLE_DEVICES picks by index or
+//                                  by the start of a UUID, and with "MIG-" makes slices of them
 //   LOCKSTEP_EMULATED_ARCH         the compute capability (86, whose limits are the tightest)
 //   LOCKSTEP_EMULATED_SMS          multiprocessors (4)
 //   LOCKSTEP_EMULATED_MEMORY       bytes in all (4 GiB)
@@ -19,6 +20,7 @@
 //     page_tables  After a context's first mapping, cuMemSetAccess runs out of memory.
 //     host_pids    NVML gives the pids of another namespace, as it may in a container.
 //     no_nvml      NVML does not start.
+//     no_peers     NVML finds no peer access between GPUs.
 //
 // In the folder, the file gpuN has a line "PID KIND BYTES" for every allocation on GPU N, and one
 // with negative bytes when that is freed. KIND is context, malloc, physical (from cuMemCreate),

@@ -1,10 +1,16 @@
 #include "tests/cuda/emulator/machine.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <array>
+#include <climits>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
 
+#include <absl/strings/escaping.h>
+#include <absl/strings/match.h>
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_split.h>
@@ -32,8 +38,13 @@ std::vector<int> VisibleGpus(int num_gpus) {
     return visible;
   }
   for (const absl::string_view entry : absl::StrSplit(list, ',')) {
-    int gpu;
-    if (!absl::SimpleAtoi(entry, &gpu) || gpu < 0 || gpu >= num_gpus) break;
+    int gpu = 0;
+    if (absl::StartsWith(entry, "GPU-") || absl::StartsWith(entry, "MIG-")) {
+      while (gpu < num_gpus && !absl::StartsWith(Machine::UuidDigits(gpu), entry.substr(4))) ++gpu;
+    } else if (!absl::SimpleAtoi(entry, &gpu)) {
+      break;
+    }
+    if (gpu < 0 || gpu >= num_gpus) break;
     visible.push_back(gpu);
   }
   return visible;
@@ -54,6 +65,7 @@ Machine Machine::FromEnvironment() {
   const size_t total_bytes = Setting("LOCKSTEP_EMULATED_MEMORY", size_t{4} << 30);
   return {
       .visible_gpus = VisibleGpus(Setting("LOCKSTEP_EMULATED_GPUS", 8)),
+      .is_mig = Text("CUDA_VISIBLE_DEVICES").starts_with("MIG-"),
       .arch = Setting("LOCKSTEP_EMULATED_ARCH", 86),
       .num_multiprocessors = Setting("LOCKSTEP_EMULATED_SMS", 4),
       .total_bytes = total_bytes,
@@ -66,6 +78,21 @@ Machine Machine::FromEnvironment() {
       .cards_folder = Text("LOCKSTEP_EMULATED_CARDS"),
       .fault = Text("LOCKSTEP_EMULATED_FAULT"),
   };
+}
+
+std::string Machine::UuidBytes(int card) {
+  std::array<char, HOST_NAME_MAX + 1> host = {};
+  gethostname(host.data(), host.size());
+  const size_t hash = std::hash<std::string>()(host.data());
+  std::string bytes = absl::StrCat("gpu", card);
+  bytes.resize(sizeof(cudaUUID_t) - sizeof(hash));
+  return bytes.append(reinterpret_cast<const char*>(&hash), sizeof(hash));
+}
+
+std::string Machine::UuidDigits(int card) {
+  std::string text = absl::BytesToHexString(UuidBytes(card));
+  for (const int dash : {20, 16, 12, 8}) text.insert(dash, 1, '-');
+  return text;
 }
 
 // Any driver of the runtime's major version will do ("CUDA Compatibility", on minor versions).

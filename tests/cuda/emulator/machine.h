@@ -10,9 +10,13 @@ namespace lockstep::emulator {
 
 // The emulated host, as the variables in emulator.h describe it.
 struct Machine {
-  static constexpr char kName[] = "Emulated GPU";
-
   static Machine FromEnvironment();
+
+  // "gpu3", and then what tells hosts apart; as bytes, and as nvidia-smi prints them.
+  static std::string UuidBytes(int card);
+  static std::string UuidDigits(int card);
+
+  const char* name() const { return is_mig ? "Emulated GPU MIG 1g.5gb" : "Emulated GPU"; }
 
   // What every call that needs a device returns, if not success.
   cudaError_t InitializationError() const;
@@ -20,6 +24,7 @@ struct Machine {
   size_t MaxSharedBytes() const;
 
   std::vector<int> visible_gpus;  // Their places among all the host's.
+  bool is_mig;
   int arch;
   int num_multiprocessors;
   size_t total_bytes;

@@ -1,10 +1,9 @@
 // NVML: what each process holds of a GPU. The declarations and numbers follow nvml.h, which not
 // every toolkit has, and on purpose share nothing with the back end's.
+#include <array>
 #include <atomic>
+#include <cstdio>
 #include <string>
-
-#include <absl/strings/escaping.h>
-#include <absl/strings/str_cat.h>
 
 #include "tests/cuda/emulator/gpu.h"
 
@@ -21,13 +20,8 @@ enum Return : int {
 
 std::atomic<bool> is_initialized = false;
 
-std::string UuidText(int card) {
-  std::string bytes = absl::StrCat("gpu", card);
-  bytes.resize(sizeof(cudaUUID_t));
-  std::string text = absl::BytesToHexString(bytes);
-  for (const int dash : {20, 16, 12, 8}) text.insert(dash, 1, '-');
-  return absl::StrCat("GPU-", text);
-}
+constexpr int kMaxCards = 64;
+std::array<char, kMaxCards> handles;
 
 }  // namespace
 
@@ -47,18 +41,44 @@ int nvmlInit_v2() {
   return kSuccess;
 }
 
-// It finds only the card of the calling thread's context.
-int nvmlDeviceGetHandleByUUID(const char* uuid, Gpu** device) {
+int nvmlSystemGetDriverVersion(char* version, unsigned length) {
   if (!is_initialized) return kUninitialized;
-  if (Gpu::current == nullptr || uuid != UuidText(Gpu::current->card->index())) return kNotFound;
-  *device = Gpu::current;
+  const bool has_cuda_13 = Machine::FromEnvironment().driver_version >= 13000;
+  std::snprintf(version, length, "%s", has_cuda_13 ? "580.65.06" : "550.54.15");
   return kSuccess;
 }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(Gpu* device, unsigned* count, ProcessInfo* infos) {
-  const auto processes = device->card->BytesByProcess();
+// NVML ignores CUDA_VISIBLE_DEVICES.
+int nvmlDeviceGetHandleByUUID(const char* uuid, char** device) {
+  if (!is_initialized) return kUninitialized;
+  for (int card = 0; card < kMaxCards; ++card) {
+    if (uuid != "GPU-" + Machine::UuidDigits(card)) continue;
+    *device = &handles[card];
+    return kSuccess;
+  }
+  return kNotFound;
+}
+
+// Cards 0 and 1 have an NVLink, as do 2 and 3, and so on.
+int nvmlDeviceGetP2PStatus(const char* device1, const char* device2, int index, int* status) {
+  constexpr int kNvLinkIndex = 2;
+  constexpr int kOk = 0;
+  constexpr int kNotSupported = 5;
+  const bool paired = (device1 - handles.data()) / 2 == (device2 - handles.data()) / 2;
+  const bool works =
+      Machine::FromEnvironment().fault != "no_peers" && (paired || index != kNvLinkIndex);
+  *status = works ? kOk : kNotSupported;
+  return kSuccess;
+}
+
+// It knows only the card of the calling thread's context.
+int nvmlDeviceGetComputeRunningProcesses_v3(const char* device, unsigned* count,
+                                            ProcessInfo* infos) {
+  const Gpu* gpu = Gpu::current;
+  if (gpu == nullptr || device != &handles[gpu->card->index()]) return kNotFound;
+  const auto processes = gpu->card->BytesByProcess();
   if (std::exchange(*count, processes.size()) < processes.size()) return kInsufficientSize;
-  const unsigned offset = device->machine.fault == "host_pids" ? 1 << 23 : 0;
+  const unsigned offset = gpu->machine.fault == "host_pids" ? 1 << 23 : 0;
   for (const auto& [pid, bytes] : processes) {
     *infos++ = {pid + offset, static_cast<unsigned long long>(bytes), ~0U, ~0U};
   }

@@ -131,9 +131,8 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* prop, int device) {
     if (!IsVisible(gpu, device)) return cudaErrorInvalidDevice;
     const Machine& machine = gpu.machine;
     *prop = {};
-    std::snprintf(prop->name, sizeof(prop->name), "%s", Machine::kName);
-    std::snprintf(prop->uuid.bytes, sizeof(prop->uuid.bytes), "gpu%d",
-                  machine.visible_gpus[device]);
+    std::snprintf(prop->name, sizeof(prop->name), "%s", machine.name());
+    Machine::UuidBytes(machine.visible_gpus[device]).copy(prop->uuid.bytes, sizeof(prop->uuid));
     prop->pciBusID = machine.visible_gpus[device];
     prop->major = machine.arch / 10;
     prop->minor = machine.arch % 10;

@@ -38,6 +38,8 @@ class SharedMemoryExchange final : public Exchange {
         capacity_bytes_(capacity_bytes),
         rank_(world.rank()) {}
 
+  bool is_shared_memory() const override { return true; }
+
   void Share(int64_t /*bytes*/) override {
     progress_[rank_].num_rounds.store(++num_rounds_, std::memory_order_release);
     for (const Progress& peer : progress_) {

@@ -28,6 +28,7 @@ class Exchange {
 
   virtual ~Exchange() = default;
 
+  virtual bool is_shared_memory() const { return false; }
   int64_t allocated_bytes() const { return memory_.bytes_taken() + memory_.bytes_left(); }
 
   // Where to write what the next Share will show. Writing does not disturb the inboxes.

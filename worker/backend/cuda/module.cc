@@ -1,12 +1,17 @@
 // The CUDA module's one entry point.
 
+#include <nccl.h>
+
 #include <algorithm>
 #include <utility>
 
+#include <absl/strings/match.h>
 #include <absl/strings/str_format.h>
 
 #include "kernels/cuda/step.h"
 #include "worker/backend/cuda/cuda_backend.h"
+#include "worker/backend/cuda/nccl_reducer.h"
+#include "worker/backend/cuda/nvml.h"
 #include "worker/backend/cuda/runtime.h"
 #include "worker/backend/gpu.h"
 #include "worker/base/status.h"
@@ -69,6 +74,11 @@ class CudaGpu final : public Gpu {
     return CreateCudaBackend(job, options, properties_, meter_, world);
   }
 
+  absl::StatusOr<std::unique_ptr<Reducer>> CreateReducer(World& world, int max_count,
+                                                         absl::Duration timeout) const override {
+    return CreateNcclReducer(world, max_count, timeout);
+  }
+
  private:
   int architecture() const { return properties_.major * 10 + properties_.minor; }
 
@@ -106,8 +116,31 @@ absl::StatusOr<std::unique_ptr<Gpu>> OpenGpu() {
   return gpu;
 }
 
+absl::StatusOr<GpuIdentity> IdentifyGpu() {
+  RETURN_IF_ERROR(CheckDriver());
+  cudaDeviceProp gpu;
+  RETURN_IF_ERROR(ToStatus(cudaGetDeviceProperties(&gpu, 0), "describe the GPU"));
+  const bool is_mig = absl::StrContains(gpu.name, " MIG ");  // "NVIDIA A100-SXM4-40GB MIG 1g.5gb"
+  return GpuIdentity{.name = gpu.name,
+                     .uuid = (is_mig ? "MIG-" : "GPU-") + UuidDigits(gpu.uuid),
+                     .pci_address = absl::StrFormat("%04x:%02x:%02x.0", gpu.pciDomainID,
+                                                    gpu.pciBusID, gpu.pciDeviceID)};
+}
+
+CudaVersions Versions() {
+  int driver = 0;
+  int nccl = 0;
+  cudaDriverGetVersion(&driver);
+  ncclGetVersion(&nccl);
+  return {.driver = DriverRelease(),
+          .driver_cuda = driver == 0 ? "" : VersionText(driver),
+          .cuda = VersionText(CUDART_VERSION),
+          .nccl = absl::StrFormat("%d.%d.%d", nccl / 10000, nccl / 100 % 100, nccl % 100)};
+}
+
 }  // namespace
 
-extern "C" [[gnu::visibility("default")]] const OpenGpuFunction lockstep_open_gpu = OpenGpu;
+extern "C" [[gnu::visibility("default")]] const CudaModule lockstep_cuda_module = {
+    Versions, IdentifyGpu, OpenGpu, FindPeerPath};
 
 }  // namespace lockstep::cuda

@@ -6,29 +6,17 @@
 #include <string>
 #include <type_traits>
 
-#include <absl/strings/escaping.h>
-
+#include "worker/backend/cuda/nvml.h"
 #include "worker/backend/cuda/shared_library.h"
 
 namespace lockstep::cuda {
 namespace {
 
-constexpr char kNvml[] = "libnvidia-ml.so.1";
-constexpr int kNvmlSuccess = 0;
 constexpr unsigned kMaxProcesses = 256;
 
-// NVML ignores CUDA_VISIBLE_DEVICES, so its indices are not CUDA's.
 void* FindDevice(const cudaUUID_t& uuid) {
-  auto* start = FindFunction<int()>(kNvml, "nvmlInit_v2");
-  auto* find = FindFunction<int(const char*, void**)>(kNvml, "nvmlDeviceGetHandleByUUID");
-  if (!start || !find || start() != kNvmlSuccess) return nullptr;
-
-  std::string text = absl::BytesToHexString({uuid.bytes, sizeof(uuid.bytes)});
-  for (const int dash : {8, 13, 18, 23}) text.insert(dash, 1, '-');
-  for (const char* kind : {"GPU-", "MIG-"}) {
-    if (void* device; find((kind + text).c_str(), &device) == kNvmlSuccess) return device;
-  }
-  return nullptr;
+  void* whole = FindNvmlDevice("GPU-" + UuidDigits(uuid));
+  return whole ? whole : FindNvmlDevice("MIG-" + UuidDigits(uuid));
 }
 
 }  // namespace
