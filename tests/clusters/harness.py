@@ -1,0 +1,142 @@
+"""Private clusters on this machine, and jobs on them."""
+
+import ctypes
+import functools
+import http.client
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests.e2e.harness import LOCKSTEP, TIMEOUT, wait_until
+
+NEAR, FAR = "10.77.0.1", "10.77.0.2"  # The hosts of with-two-hosts. Commands run on the first.
+PROGRAMS = {"with-two-hosts": ["ip"], "with-slurm": ["ip", "munged", "slurmctld", "slurmd", "srun"]}
+# Keeps a cluster up until its stdin ends.
+HOLD = (
+    "import json, os; print(json.dumps([os.getpid(), {**os.environ}]), flush=True); os.read(0, 1)"
+)
+CLONE_NEWNET = 0x40000000
+
+
+@functools.cache
+def may_make_namespaces():
+    command = ["unshare", "--net", "--mount", "--uts", "true"]
+    return os.geteuid() == 0 and subprocess.run(command, capture_output=True).returncode == 0
+
+
+class Cluster:
+    """What one of the scripts in this folder sets up, until the end of a `with` block."""
+
+    def __init__(self, script):
+        if not may_make_namespaces():
+            pytest.skip(f"{script} needs root, with the right to make namespaces")
+        if missing := [name for name in PROGRAMS[script] if not shutil.which(name)]:
+            pytest.skip(f"{script} needs {', '.join(missing)}: run scripts/install-packages test")
+        self._holder = subprocess.Popen(
+            [Path(__file__).with_name(script), sys.executable, "-Sc", HOLD],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={k: v for k, v in os.environ.items() if not k.startswith("SLURM_")},
+        )
+        self._pid, self.env = json.loads(self._holder.stdout.readline())
+        self._jobs = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for job in self._jobs:
+            job.stop()
+        self._holder.stdin.close()
+        self._holder.wait(TIMEOUT)
+        self._holder.stdout.close()
+
+    def popen(self, *command, env=None, cwd=None, **options):
+        """The process is the command itself, so it can be signalled."""
+        enter = ["nsenter", f"--target={self._pid}", "--net", "--mount", "--uts"]
+        words = [*enter, f"--wdns={cwd or Path.cwd()}", *map(str, command)]
+        options.setdefault("stdin", subprocess.DEVNULL)
+        return subprocess.Popen(words, env=self.env | (env or {}), text=True, **options)
+
+    def run(self, *command, **options):
+        """Runs a command to its end."""
+        with self.popen(*command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options) as p:
+            try:
+                stdout, stderr = p.communicate(timeout=TIMEOUT)
+            finally:
+                p.kill()
+        return subprocess.CompletedProcess(command, p.returncode, stdout, stderr)
+
+    def serve(self, folder, *arguments, program=(LOCKSTEP, "serve"), wait=True, **options):
+        """Starts a server on free ports, with its log and its endpoint file in `folder`."""
+        job = Job(self, folder)
+        flags = ["--port", 0, "--endpoint-file", job.endpoint_file]
+        with job.log_file.open("w") as log:
+            job.process = self.popen(*program, *arguments, *flags, stderr=log, **options)
+        self._jobs.append(job)
+        return job.wait_until_ready() if wait else job
+
+    def connect(self, address):
+        """A socket to HOST:PORT, from where commands run."""
+        host, _, port = address.rpartition(":")
+        for line in Path(f"/proc/{self._pid}/root/etc/hosts").read_text().splitlines():
+            if host in line.split()[1:]:
+                host = line.split()[0]
+        socket.inet_aton(host)  # Any other name is unknown in there.
+
+        def from_inside():
+            with open(f"/proc/{self._pid}/ns/net") as network:
+                assert ctypes.CDLL(None).setns(network.fileno(), CLONE_NEWNET) == 0
+            return socket.create_connection((host, int(port)), TIMEOUT)
+
+        with ThreadPoolExecutor(1) as thread:  # Only that thread changes its network.
+            return thread.submit(from_inside).result()
+
+
+class Job:
+    """A server in a cluster. `process` is its launcher, unless Slurm has started that."""
+
+    def __init__(self, cluster, folder):
+        folder.mkdir(exist_ok=True)
+        self.cluster = cluster
+        self.endpoint_file = folder / "endpoint.json"
+        self.log_file = folder / "log"
+        self.log_file.touch()
+        self.process = None
+
+    @property
+    def log(self):
+        return self.log_file.read_text()
+
+    def wait_until_ready(self, times=1):
+        """`times` counts restarts too."""
+        wait_until(
+            lambda: self.log.count("ready:") >= times or self.process.poll() is not None, "a server"
+        )
+        assert self.process.poll() is None, self.log
+        self.endpoint = json.loads(self.endpoint_file.read_text())
+        self.pids = [rank["pid"] for rank in self.endpoint["ranks"]]
+        self.hosts = [rank["host"] for rank in self.endpoint["ranks"]]
+        return self
+
+    def post(self, path, body, with_key=True):
+        """The response, as soon as its headers have come."""
+        connection = http.client.HTTPConnection(self.endpoint["http"])
+        connection.sock = self.cluster.connect(self.endpoint["http"])
+        headers = {"Content-Type": "application/json", "Connection": "close"}
+        if with_key and "api_key" in self.endpoint:
+            headers["Authorization"] = f"Bearer {self.endpoint['api_key']}"
+        connection.request("POST", path, json.dumps(body), headers)
+        return connection.getresponse()
+
+    def stop(self):
+        self.process.send_signal(signal.SIGINT)
+        return self.process.wait(TIMEOUT)
