@@ -69,6 +69,7 @@ bool Bpe::SpellsEveryChar() const {
 void Bpe::Encode(Words words, Work& work) const {
   WordCache& cache = work.cache;
   const char* const limit = words.text.end();
+  words.ForEach([&](absl::string_view word) { cache.Prefetch(word, limit); });
   words.ForEach([&](absl::string_view word) {
     if (!cache.Find(word, limit, work.ids)) EncodeWord(word, limit, work);
   });

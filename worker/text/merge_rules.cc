@@ -10,6 +10,7 @@
 
 #include <glog/logging.h>
 
+#include "worker/base/huge_pages.h"
 #include "worker/text/byte_block.h"
 
 namespace lockstep {
@@ -66,14 +67,19 @@ class PairQueue {
 }  // namespace
 
 MergeRules::MergeRules(std::span<const Merge> merges)
-    : num_homes_(merges.size() / 4 + 1), buckets_(num_homes_ + 8), merged_(merges.size() + 1) {
+    : num_homes_(merges.size() / 4 + 1),
+      buckets_(num_homes_ + 8, HugePageMemory()),
+      filter_(num_homes_ + 1),
+      merged_(merges.size() + 1) {
   CHECK_LE(merges.size(), kMaxMerges);
   for (uint32_t rank = 0; rank < merges.size(); ++rank) {
     const uint64_t rule = Rule(merges[rank].left, merges[rank].right, rank);
     const auto is_its_place = [&](uint64_t other) {
       return other == kNoRule || (other ^ rule) <= kNoRank;
     };
-    for (size_t bucket = HomeOf(rule);; ++bucket) {
+    const auto [home, marks] = PlaceOf(rule);
+    filter_[home] |= marks;
+    for (size_t bucket = home;; ++bucket) {
       if (bucket + 1 == buckets_.size()) buckets_.emplace_back();
       auto& rules = buckets_[bucket].rules;
       if (auto* const place = std::ranges::find_if(rules, is_its_place); place != rules.end()) {

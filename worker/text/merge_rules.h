@@ -24,7 +24,7 @@ class MergeRules {
  public:
   static constexpr uint32_t kMaxMerges = (1 << 22) - 1;
   static constexpr uint32_t kNoRank = kMaxMerges;
-  static constexpr int kBytesPerMerge = 20;
+  static constexpr int kBytesPerMerge = 21;
 
   // In order of rank. Of two for the same pair, the later one counts.
   explicit MergeRules(std::span<const Merge> merges);
@@ -35,7 +35,11 @@ class MergeRules {
 
   uint32_t RankOf(TokenId left, TokenId right) const {
     const uint64_t pair = Rule(left, right, 0);
-    for (const Bucket* bucket = &buckets_[HomeOf(pair)];; ++bucket) {
+    // Most pairs have no rule. The filter is small enough to stay in the cache, and sends nearly
+    // all of those to the empty bucket, which is there too.
+    const Place place = PlaceOf(pair);
+    const bool may_exist = (filter_[place.home] & place.marks) == place.marks;
+    for (const Bucket* bucket = buckets_.data() + (place.home & -size_t{may_exist});; ++bucket) {
       // Of the rule for this pair only the rank is left, and more of any other. With no branch on
       // what it loads, several look-ups wait for memory at once.
       uint64_t rank = kNoRank;
@@ -67,8 +71,15 @@ class MergeRules {
     return (left << kIdBits | right) << kRankBits | rank;
   }
 
-  size_t HomeOf(uint64_t rule) const {
-    return ((rule >> kRankBits) * 0x9E3779B97F4A7C15 >> 32) * num_homes_ >> 32;
+  struct Place {
+    size_t home;     // A bucket, but never the first.
+    uint32_t marks;  // Two bits of the home's filter.
+  };
+
+  Place PlaceOf(uint64_t rule) const {
+    const uint64_t hash = (rule >> kRankBits) * 0x9E3779B97F4A7C15;
+    return {1 + ((hash >> 32) * num_homes_ >> 32),
+            1U << (hash >> 27) % 32 | 1U << (hash >> 22) % 32};
   }
 
   // All four leave each token in the place of its first symbol, and kNoToken in the others. The
@@ -81,8 +92,10 @@ class MergeRules {
   void MergeWithHeap(std::span<TokenId> symbols, std::pmr::memory_resource* memory) const;
 
   size_t num_homes_;
-  std::vector<Bucket> buckets_;  // The homes, and then as many as it takes to end with room.
-  std::vector<TokenId> merged_;  // By rank, and one more so that it is never empty.
+  std::pmr::vector<Bucket>
+      buckets_;  // An empty one, the homes, and then as many as it takes to end with room.
+  std::vector<uint32_t> filter_;  // By bucket, the marks of the rules that have it as their home.
+  std::vector<TokenId> merged_;   // By rank, and one more so that it is never empty.
 };
 
 }  // namespace lockstep

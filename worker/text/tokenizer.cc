@@ -10,6 +10,7 @@
 #include <absl/container/flat_hash_map.h>
 #include <simdjson.h>
 
+#include "worker/base/huge_pages.h"
 #include "worker/base/status.h"
 #include "worker/text/tokenizer_folder.h"
 #include "worker/text/tokenizer_spec.h"
@@ -92,7 +93,7 @@ Tokenizer::Stages::Stages(TokenizerSpec spec)
       suffix(std::move(spec.suffix)),
       decoder(std::move(spec.decoder_rules)),
       cache(SharedCacheBytes(bpe.vocabulary().num_tokens(), std::ssize(spec.merges)),
-            std::pmr::new_delete_resource()) {
+            HugePageMemory()) {
   const TokenStrings& spellings = bpe.vocabulary().spellings();
   const bool char_per_byte = spec.bpe_options.byte_level || pre_tokenizer.SpellsBytes();
   for (TokenId id = 0; id < spellings.size(); ++id) {

@@ -21,9 +21,15 @@ class WordCache {
 
   size_t max_words() const { return 2 * sets_.size(); }
 
+  // Starts to load what Find will read first.
+  [[gnu::always_inline]] void Prefetch(absl::string_view word, const char* limit) {
+    if (!IsShort(word, limit)) return;
+    __builtin_prefetch(&SetOf(ShortKey(word.data(), word.size())));
+  }
+
   // Appends the ids of `word`, if they are here. The bytes after it may be read up to `limit`.
   [[gnu::always_inline]] bool Find(absl::string_view word, const char* limit, IdList& ids) {
-    if (word.size() >= sizeof(Key) || limit - word.data() < int{sizeof(Key)}) [[unlikely]] {
+    if (!IsShort(word, limit)) [[unlikely]] {
       return word.size() <= kMaxWordBytes && FindSlowly(KeyOf(word), word, ids);
     }
     // Most words of most texts end here, after one load from memory and without a branch missed.
@@ -69,6 +75,10 @@ class WordCache {
     }
     return bits;
   }();
+
+  static bool IsShort(absl::string_view word, const char* limit) {
+    return word.size() < sizeof(Key) && limit - word.data() >= int{sizeof(Key)};
+  }
 
   // Reads a whole key's worth of `bytes`.
   static Key ShortKey(const char* bytes, uint64_t size) {
