@@ -1,3 +1,4 @@
+add_subdirectory(batch)
 add_subdirectory(client)
 add_subdirectory(doctor)
 
@@ -6,6 +7,8 @@ add_executable(lockstep
 target_link_libraries(lockstep
   PRIVATE CLI11::CLI11 lockstep::client lockstep::cluster lockstep::job_options lockstep::model
           ${CMAKE_DL_LIBS})
+target_sources(lockstep PRIVATE batch.cc)
+target_link_libraries(lockstep PRIVATE lockstep::batch)
 set_target_properties(lockstep PROPERTIES BUILD_RPATH $ORIGIN/../lib)  # For the CUDA module.
 # CLI11 runs once, and takes long to optimize.
 set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)

@@ -29,12 +29,24 @@ void AddPlanFlags(CLI::App& command, PlanOptions& options) {
   command.add_flag("--json", options.json, "Print one JSON object");
 }
 
+void AddBatchFlags(CLI::App& command, BatchOptions& options) {
+  command.add_option("-i,--input-file", options.input, "Requests, in OpenAI's batch format")
+      ->type_name("REQUESTS.jsonl")
+      ->required();
+  command
+      .add_option("-o,--output-file", options.output,
+                  "Where results are appended; requests that have one there are skipped")
+      ->type_name("RESULTS.jsonl")
+      ->required();
+}
+
 int Main(int argc, char** argv) {
   CLI::App app("A tensor-parallel server for large language models.", "lockstep");
   app.require_subcommand(0, 1);
   Launch launch;
   GenerateOptions request;
   PlanOptions plan_options;
+  BatchOptions batch_options;
   Command chosen;
   std::map<std::string, Scope> job_commands;
   const auto add = [&](const char* name, Scope scope, const char* help, const Command& action) {
@@ -46,6 +58,9 @@ int Main(int argc, char** argv) {
                         [&] { return Run(launch, request); }),
                    request);
   add("serve", Scope::kServer, "Serve a model over HTTP and gRPC", [&] { return Serve(launch); });
+  AddBatchFlags(*add("batch", Scope::kBatch, "Answer a file of requests, or what is left of it",
+                     [&] { return Batch(launch, batch_options); }),
+                batch_options);
   // With the server's flags, so that a command line of `serve` can be planned as it is.
   AddPlanFlags(
       *add("plan", Scope::kServer, "Show where each rank's memory would go, from config.json alone",

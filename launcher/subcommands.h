@@ -20,6 +20,12 @@ struct PlanOptions {
   bool json = false;
 };
 
+struct BatchOptions {
+  std::string input;
+  std::string output;
+};
+
+absl::Status Batch(const Launch& launch, const BatchOptions& options);
 absl::Status Serve(const Launch& launch);
 absl::Status Run(Launch launch, const GenerateOptions& request);
 absl::Status Plan(const Launch& launch, const PlanOptions& options);

@@ -313,6 +313,30 @@ Flags TextFlags(JobOptions& job) {
   };
 }
 
+Flags RequestFlags(ServerOptions& server) {
+  RequestPolicy& policy = server.policy;
+  return {
+      {.names = {"--served-model-name"},
+       .set = Append(server.model.names),
+       .takes = kList,
+       .value_name = "NAME...",
+       .help = "What clients call the model; answers carry the first (default: MODEL)"},
+      {.names = {"--seed"}, .set = Parsed(policy.seed, ParseSeed)},
+      {.names = {"--max-input-tokens", "--max-input-length"},
+       .set = Count(policy.max_input_tokens, 1, kMaxCount),
+       .variables = {"MAX_INPUT_TOKENS", "MAX_INPUT_LENGTH"}},
+      {.names = {"--max-logprobs", "--max-top-n-tokens"},
+       .set = Count(policy.max_logprobs, 0, kMaxTopLogprobs, "20, which is the most"),
+       .variables = {"MAX_TOP_N_TOKENS"}},
+      {.names = {"--max-stop-sequences"},
+       .set = Count(policy.max_stop_strings, 0, kMaxStopStrings),
+       .variables = {"MAX_STOP_SEQUENCES"}},
+      {.names = {"--max-client-batch-size"},
+       .set = Count(policy.max_prompts, 1, kMaxSeqs),
+       .variables = {"MAX_CLIENT_BATCH_SIZE"}},
+  };
+}
+
 Flags ServerFlags(ServerOptions& server) {
   ListenOptions& listen = server.listen;
   RequestPolicy& policy = server.policy;
@@ -356,36 +380,18 @@ Flags ServerFlags(ServerOptions& server) {
        .set = Text(server.endpoint_file),
        .value_name = "FILE",
        .help = "Once ready, write the addresses and the ranks here, as JSON"},
-      {.names = {"--served-model-name"},
-       .set = Append(server.model.names),
-       .takes = kList,
-       .value_name = "NAME...",
-       .help = "What clients call the model; answers carry the first (default: MODEL)"},
       {.names = {"--shutdown-timeout", "--graceful-termination-timeout", "-g"},
        .set = Count(server.shutdown_timeout_seconds, 0, kSecondsInADay),
        .variables = {"GRACEFUL_TERMINATION_TIMEOUT"},
        .value_name = "N",
        .help = absl::StrCat("Seconds that requests get to finish after SIGTERM (default: ",
                             server.shutdown_timeout_seconds, ")")},
-      {.names = {"--seed"}, .set = Parsed(policy.seed, ParseSeed)},
       {.names = {"--payload-limit"},
        .set = PayloadLimit(listen.max_request_bytes),
        .variables = {"PAYLOAD_LIMIT"}},
-      {.names = {"--max-input-tokens", "--max-input-length"},
-       .set = Count(policy.max_input_tokens, 1, kMaxCount),
-       .variables = {"MAX_INPUT_TOKENS", "MAX_INPUT_LENGTH"}},
       {.names = {"--max-concurrent-requests"},
        .set = Count(policy.max_concurrent_requests, 1, kMaxCount),
        .variables = {"MAX_CONCURRENT_REQUESTS"}},
-      {.names = {"--max-logprobs", "--max-top-n-tokens"},
-       .set = Count(policy.max_logprobs, 0, kMaxTopLogprobs, "20, which is the most"),
-       .variables = {"MAX_TOP_N_TOKENS"}},
-      {.names = {"--max-stop-sequences"},
-       .set = Count(policy.max_stop_strings, 0, kMaxStopStrings),
-       .variables = {"MAX_STOP_SEQUENCES"}},
-      {.names = {"--max-client-batch-size"},
-       .set = Count(policy.max_prompts, 1, kMaxSeqs),
-       .variables = {"MAX_CLIENT_BATCH_SIZE"}},
   };
 }
 
@@ -411,6 +417,7 @@ Flags EnforcedFlags(JobOptions& options) {
   add("Engine", Scope::kEngine, EngineFlags(options));
   add("Memory", Scope::kEngine, MemoryFlags(options.engine));
   add("Text", Scope::kEngine, TextFlags(options));
+  add("Requests", Scope::kBatch, RequestFlags(options.server));
   add("Server", Scope::kServer, ServerFlags(options.server));
   add("Worker", Scope::kWorker, WorkerFlags(options));
   return flags;

@@ -14,8 +14,9 @@
 
 namespace lockstep {
 
-// Each has the flags of those before it: `download`, `run`, `serve` and `plan`, the worker.
-enum class Scope : uint8_t { kModel, kEngine, kServer, kWorker };
+// Each has the flags of those before it: `download`, `run`, `batch`, `serve` and `plan`, the
+// worker.
+enum class Scope : uint8_t { kModel, kEngine, kBatch, kServer, kWorker };
 
 // Takes one value. Returns a note for the user, which is mostly empty.
 using Setter = std::function<absl::StatusOr<std::string>(const std::string& value)>;

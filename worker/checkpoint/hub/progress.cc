@@ -103,11 +103,17 @@ void Progress::Show(absl::Time now) {
   shown_at_ = now;
   shown_percent_ = percent();
   if (terminal_) {
-    Print(absl::StrCat(kClearLine, BarLine(percent(), Figures(now))));
+    DrawBar(percent(), Figures(now));
   } else {
     PrintLine(absl::StrCat(title_, ": ", Figures(now)));
   }
 }
+
+void DrawBar(int percent, const std::string& figures) {
+  Print(absl::StrCat(kClearLine, BarLine(percent, figures)));
+}
+
+void EraseBar() { Print(std::string(kClearLine)); }
 
 void PrintLine(absl::string_view line) { Print(absl::StrCat(line, "\n")); }
 

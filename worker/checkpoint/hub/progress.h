@@ -45,6 +45,10 @@ class Progress {
   bool noted_waiting_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
+// For a terminal. Each replaces the last line of stderr, and leaves the cursor on it.
+void DrawBar(int percent, const std::string& figures);
+void EraseBar();
+
 // Writes a line to stderr in one piece, since ranks share it.
 void PrintLine(absl::string_view line);
 
