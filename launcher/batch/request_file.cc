@@ -9,6 +9,7 @@
 #include <utility>
 
 #include <absl/strings/match.h>
+#include <absl/strings/str_replace.h>
 #include <glog/logging.h>
 #include <nlohmann/json.hpp>
 
@@ -46,7 +47,11 @@ std::optional<Fault> ReadEnvelope(const Line& line, Request& request, Json& body
   // The parser would take one for the end of the text.
   if (absl::StrContains(line.text, '\0')) return fault("invalid_json_line", " has a NUL byte");
   absl::StatusOr<Json> parsed = ParseClientJson(line.text, name);
-  if (!parsed.ok()) return Fault{"invalid_json_line", std::string(parsed.status().message())};
+  if (!parsed.ok()) {
+    // To the parser, every line is the first.
+    return Fault{"invalid_json_line",
+                 absl::StrReplaceAll(parsed.status().message(), {{"at line 1, ", "at "}})};
+  }
   Json& envelope = *parsed;
   if (!envelope.is_object()) return fault("invalid_json_line", " is not a JSON object");
 

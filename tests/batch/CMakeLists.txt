@@ -1,0 +1,1 @@
+lockstep_test(batch SOURCES batch_test.cc LIBRARIES lockstep::batch)
