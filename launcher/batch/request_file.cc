@@ -134,7 +134,10 @@ absl::Status RequestFile::Index() {
     Request request;
     Json body;
     const std::optional<Fault> fault = ReadEnvelope(*line, request, body);
-    if (!first_fault) first_fault = fault;
+    if (fault && !first_fault) {
+      first_fault = fault;
+      if (absl::StrContains(line->text, "}\r{")) first_fault->message = "they end in CR, not LF";
+    }
     has_id |= request.custom_id != "null";
     if (const auto [earlier, is_new] = lines_by_key_.emplace(request.key(), line->number);
         !is_new) {
