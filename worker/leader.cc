@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <cstdlib>
 #include <iostream>
 #include <thread>
 
@@ -43,9 +44,17 @@ std::string EndpointJson(const Addresses& addresses, const ListenOptions& listen
 
 }  // namespace
 
+bool RanksObeySignals(const JobOptions& options) {
+  return !options.supervised || std::getenv("SLURM_JOB_ID") != nullptr;
+}
+
 absl::Status Leader::Prepare(const std::filesystem::path& folder) {
   const ServerOptions& server = options_.server;
-  ASSIGN_OR_RETURN(server_, ApiServer::Listen(server.listen, server.policy));
+  ASSIGN_OR_RETURN(auto listening, ApiServer::Listen(server.listen, server.policy));
+  {
+    const absl::MutexLock lock(&mutex_);
+    server_ = std::move(listening);
+  }
   if (const std::filesystem::path file = server.endpoint_file; !file.empty()) {
     std::error_code unreadable;
     if (const auto found = symlink_status(file, unreadable);
@@ -68,26 +77,39 @@ absl::Status Leader::Serve(Rank& rank) {
   model_->LogChatSupport();
   Coordinator coordinator(rank);
   server_->Serve(*model_, coordinator);
-  const int orders_fd = options_.supervised ? STDIN_FILENO : OrdersFromSignals().read_end.get();
   Pipe done;
-  std::jthread watcher([&] { ObeyOrders(orders_fd, done.read_end.get(), coordinator); });
+  std::jthread obeyer([&] { ObeyOrders(done.read_end.get(), coordinator); });
 
   absl::Status status = Announce(rank);
   if (!status.ok()) coordinator.Stop(absl::ZeroDuration());
   status.Update(coordinator.Run());
 
-  if (!options_.server.endpoint_file.empty()) unlink(options_.server.endpoint_file.c_str());
+  rank.pulse().Enter(Phase::kStopping);
   done.write_end = UniqueFd();
-  watcher.join();
+  obeyer.join();
+  const absl::MutexLock lock(&mutex_);
+  Withdraw();
   server_.reset();  // It must not outlive the coordinator.
   return status;
 }
 
-absl::Status Leader::Announce(const Rank& rank) const {
+void Leader::Abort(absl::string_view reason) {
+  mutex_.Lock();
+  Withdraw();
+  if (server_) server_->Abort(absl::UnavailableError(reason));
+}
+
+void Leader::Withdraw() {
+  if (std::exchange(announced_, false)) unlink(options_.server.endpoint_file.c_str());
+}
+
+absl::Status Leader::Announce(const Rank& rank) {
   const ListenOptions& listen = options_.server.listen;
   const Addresses addresses = {.grpc = DialAddress(listen.host, server_->grpc_port()),
                                .http = DialAddress(listen.host, server_->http_port())};
   if (const std::string& file = options_.server.endpoint_file; !file.empty()) {
+    const absl::MutexLock lock(&mutex_);
+    announced_ = true;
     RETURN_IF_ERROR(
         WriteFileAtomically(file, EndpointJson(addresses, listen, rank.all_ranks()), 0600));
   }
@@ -100,12 +122,14 @@ absl::Status Leader::Announce(const Rank& rank) const {
 }
 
 // Returns after an order to stop, or when `done_fd` reaches its end.
-void Leader::ObeyOrders(int orders_fd, int done_fd, Coordinator& coordinator) const {
-  std::array<pollfd, 2> inputs = {{{orders_fd, POLLIN}, {done_fd, POLLIN}}};
+void Leader::ObeyOrders(int done_fd, Coordinator& coordinator) const {
+  const int launcher_fd = options_.supervised ? STDIN_FILENO : -1;
+  const int signals_fd = RanksObeySignals(options_) ? OrdersFromSignals().read_end.get() : -1;
+  std::array<pollfd, 3> inputs = {{{done_fd, POLLIN}, {launcher_fd, POLLIN}, {signals_fd, POLLIN}}};
   for (Order order = Order::kDrain; order != Order::kStop;) {
     PCHECK(TEMP_FAILURE_RETRY(poll(inputs.data(), inputs.size(), -1)) > 0);
-    if (inputs[1].revents != 0) return;
-    order = ReceiveOrder(orders_fd);
+    if (inputs[0].revents != 0) return;
+    order = ReceiveOrder(inputs[1].revents != 0 ? launcher_fd : signals_fd);
     server_->Drain();
     coordinator.Stop(
         absl::Seconds(order == Order::kStop ? 0 : options_.server.shutdown_timeout_seconds));

@@ -6,6 +6,7 @@
 #include <string>
 
 #include <absl/status/statusor.h>
+#include <absl/synchronization/mutex.h>
 
 #include "worker/api/served_model.h"
 #include "worker/api/server.h"
@@ -14,6 +15,10 @@
 #include "worker/flags/job_options.h"
 
 namespace lockstep {
+
+// Whether a signal to a rank that serves is an order for the job. Under the launcher it is not, and
+// kills the rank; except that Slurm signals all of a job's processes at once.
+bool RanksObeySignals(const JobOptions& options);
 
 // What rank 0 does besides computing: it listens, announces the job, and obeys orders to end it.
 class Leader {
@@ -26,13 +31,21 @@ class Leader {
   // Returns once the job has been told to end, and the followers have been dismissed.
   absl::Status Serve(Rank& rank);
 
+  // For another thread, whatever the one in those two is doing: tells every client that the job has
+  // failed, and withdraws the endpoint file. The process must then exit.
+  void Abort(absl::string_view reason) ABSL_NO_THREAD_SAFETY_ANALYSIS;
+
  private:
-  absl::Status Announce(const Rank& rank) const;
-  void ObeyOrders(int orders_fd, int done_fd, Coordinator& coordinator) const;
+  absl::Status Announce(const Rank& rank);
+  void Withdraw() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void ObeyOrders(int done_fd, Coordinator& coordinator) const;
 
   const JobOptions& options_;
   std::optional<ServedModel> model_;
-  std::unique_ptr<ApiServer> server_;
+
+  absl::Mutex mutex_;                  // Abort takes it for good.
+  std::unique_ptr<ApiServer> server_;  // Set and reset under the mutex.
+  bool announced_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace lockstep

@@ -67,6 +67,8 @@ __global__ void __launch_bounds__(kMaxThreads) AddNormKernel(const AddNormParams
   const T* addend = RowOf<T>(p.addend, row);
   float* residual = RowOf<float>(p.residual, row);
 
+  if (p.mark && row == 0 && ThreadIndex() == 0) *p.mark = p.mark_value;
+
   float post_scale = 1;
   if (p.post_norm) {
     float squares = 0;

@@ -44,6 +44,8 @@ struct AddNormParams {
   Matrix normed;
   const float* next_bias = nullptr;  // Makes next_norm a LayerNorm.
   bool replaces_residual = false;    // With `normed`, unrounded.
+  uint32_t* mark = nullptr;          // Pinned memory, to show the host that the step has come here.
+  uint32_t mark_value = 0;
 };
 void AddNorm(const AddNormParams& params, Stream stream);
 

@@ -1,6 +1,7 @@
 """The real programs on emulated GPUs: the choice of device, and what goes wrong with one."""
 
 import json
+import socket
 
 import grpc
 import pytest
@@ -112,5 +113,5 @@ def test_an_asynchronous_nccl_error_ends_the_job(serve, pb):
         server.stub.Generate(request, timeout=TIMEOUT)
     assert error.value.code() == grpc.StatusCode.UNAVAILABLE
     assert server.process.wait(TIMEOUT) == 1
-    assert "lockstep: rank 1: NCCL failed" in server.log
+    assert f"lockstep: rank 1 on {socket.gethostname()}: NCCL failed" in server.log
     assert not any(map(is_alive, job))

@@ -33,12 +33,8 @@ class Server final : public ApiServer {
 
   ~Server() override {
     if (http_ == nullptr) return;
-    grpc_->Post([this] {
-      service_.Drain();
-      health_.EndWatches();
-    });
-    http_->Close();
-    grpc_->Close();
+    Drain();
+    Close();
   }
 
   int grpc_port() const override { return grpc_->port(); }
@@ -52,7 +48,18 @@ class Server final : public ApiServer {
     grpc_->Post([this] { service_.Drain(); });
   }
 
+  void Abort(const absl::Status& reason) override {
+    grpc_->Post([this, reason] { service_.Abort(reason); });
+    Close();
+  }
+
  private:
+  void Close() {
+    grpc_->Post([this] { health_.EndWatches(); });
+    http_->Close();
+    grpc_->Close();
+  }
+
   absl::StatusOr<std::unique_ptr<HttpTransport>> ListenForHttp(ListenOptions options,
                                                                Patience patience) {
     auto http = HttpTransport::Listen(options, patience, *grpc_, HttpRoutes(service_), OpenAiError);

@@ -32,6 +32,10 @@ class ApiServer {
 
   // The server turns unhealthy and refuses new requests; those under way go on.
   virtual void Drain() = 0;
+
+  // Ends every call with `reason` and closes, without the engine, which may be stuck. Nothing may
+  // follow but the end of the process.
+  virtual void Abort(const absl::Status& reason) = 0;
 };
 
 }  // namespace lockstep

@@ -19,14 +19,14 @@ class Service::OpenQuery : public std::enable_shared_from_this<OpenQuery> {
         call_(call),
         choices_(query_.choices.size(), {.timeline = {.arrival = arrival}}),
         num_unfinished_(choices_.size()) {
-    ++service_.num_open_queries_;
+    service_.open_queries_.insert(this);
   }
 
   OpenQuery(const OpenQuery&) = delete;
   OpenQuery& operator=(const OpenQuery&) = delete;
 
   ~OpenQuery() {
-    --service_.num_open_queries_;
+    service_.open_queries_.erase(this);
     for (const Choice& choice : choices_) {
       if (!choice.id) continue;
       service_.engine_->Cancel(*choice.id);
@@ -35,6 +35,7 @@ class Service::OpenQuery : public std::enable_shared_from_this<OpenQuery> {
   }
 
   int64_t logprobs_bytes() const { return query_.logprobs_bytes; }
+  const std::weak_ptr<Call>& call() const { return call_; }
 
   // Ending the call lets go of this object, so these two hold it themselves.
   void Submit(const absl::Status& turn) {
@@ -141,14 +142,23 @@ void Service::Serve(const ServedModel& model, Engine& engine) {
 }
 
 void Service::Drain() {
-  draining_ = true;
+  refusal_.Update(absl::UnavailableError("the server is shutting down; retry on another"));
   loop_->output().DismissLine(Availability());
   on_change_();
 }
 
+void Service::Abort(const absl::Status& reason) {
+  refusal_ = reason;
+  Drain();
+  std::vector<std::weak_ptr<Call>> calls;  // First, since a query goes when its call ends.
+  for (const OpenQuery* query : open_queries_) calls.push_back(query->call());
+  for (const std::weak_ptr<Call>& weak : calls) {
+    if (const std::shared_ptr<Call> call = weak.lock()) call->Fail(reason);
+  }
+}
+
 absl::Status Service::Availability() const {
-  if (draining_) return absl::UnavailableError("the server is shutting down; retry on another");
-  if (is_loaded()) return absl::OkStatus();
+  if (is_loaded() || !refusal_.ok()) return refusal_;
   return absl::UnavailableError("the model is still loading; retry once the server is healthy");
 }
 
@@ -182,7 +192,8 @@ void Service::Handle(const Work& work, const std::shared_ptr<Call>& call, std::s
 void Service::Conclude(Outcome outcome, const std::shared_ptr<Call>& call, absl::Time arrival) {
   if (auto* answer = std::get_if<absl::Cord>(&outcome)) return call->Finish(std::move(*answer));
   if (const absl::Status status = Availability(); !status.ok()) return call->Fail(status);
-  if (const auto most = policy_.max_concurrent_requests; most && num_open_queries_ >= *most) {
+  if (const auto most = policy_.max_concurrent_requests;
+      most && std::ssize(open_queries_) >= *most) {
     return call->Fail(absl::ResourceExhaustedError(absl::StrCat(
         "the server has its --max-concurrent-requests, ", *most, ", already; retry later")));
   }

@@ -12,6 +12,7 @@
 #include <string>
 #include <variant>
 
+#include <absl/container/flat_hash_set.h>
 #include <absl/status/statusor.h>
 #include <absl/strings/cord.h>
 
@@ -47,6 +48,7 @@ class Service {
   // `model` and `engine` must outlive this.
   void Serve(const ServedModel& model, Engine& engine);
   void Drain();
+  void Abort(const absl::Status& reason);  // Also ends the calls that are under way.
 
   // `callback` runs whenever Availability may have changed.
   void OnChange(std::function<void()> callback) { on_change_ = std::move(callback); }
@@ -71,8 +73,8 @@ class Service {
   const RequestPolicy policy_;
   EventLoop* loop_ = nullptr;
   std::function<void()> on_change_;
-  bool draining_ = false;
-  int num_open_queries_ = 0;
+  absl::Status refusal_;  // From Drain or Abort on.
+  absl::flat_hash_set<OpenQuery*> open_queries_;
 
   // Set once, before the pool gets any work.
   Engine* engine_ = nullptr;

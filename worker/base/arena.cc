@@ -8,6 +8,7 @@
 
 #include <glog/logging.h>
 
+#include "worker/base/pulse.h"
 #include "worker/base/sizes.h"
 #include "worker/base/status.h"
 #include "worker/base/thread_pool.h"
@@ -31,7 +32,10 @@ void MakeResident(std::byte* pages, int64_t bytes, ThreadPool& pool) {
   constexpr int kPagesPerThread = 512;  // A huge page.
   const int64_t page_bytes = getpagesize();
   pool.RunRanges(static_cast<int>(CeilDiv(bytes, page_bytes)), kPagesPerThread, [&](Range range) {
-    for (int page = range.begin; page < range.end; ++page) pages[page * page_bytes] = std::byte{0};
+    for (int page = range.begin; page < range.end; ++page) {
+      pages[page * page_bytes] = std::byte{0};
+      process_pulse.Beat();
+    }
   });
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "worker/base/pulse.h"
 #include "worker/base/wait.h"
 
 namespace lockstep {
@@ -19,7 +20,10 @@ ThreadPool::~ThreadPool() {
 
 void ThreadPool::Run(int num_tasks, Task task) {
   if (num_tasks == 1 || helpers_.empty()) {
-    for (int index = 0; index < num_tasks; ++index) task(index, 0);
+    for (int index = 0; index < num_tasks; ++index) {
+      task(index, 0);
+      process_pulse.Beat();
+    }
     return;
   }
   task_ = &task;
@@ -47,6 +51,7 @@ void ThreadPool::RunUnclaimedTasks(int thread) {
   for (int left = num_unclaimed_; left > 0;) {
     if (!num_unclaimed_.compare_exchange_weak(left, left - 1)) continue;
     (*task_)(num_tasks_ - left, thread);
+    process_pulse.Beat();
     --num_unfinished_;
     left = num_unclaimed_;
   }

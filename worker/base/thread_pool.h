@@ -11,7 +11,8 @@
 namespace lockstep {
 
 // Threads that stay up between operations, since a decode step has hundreds and each lasts tens of
-// microseconds. The one thread that calls it is thread 0, and works too.
+// microseconds. The one thread that calls it is thread 0, and works too. Each task that ends
+// counts as progress of the rank.
 class ThreadPool {
  public:
   using Task = absl::FunctionRef<void(int task, int thread)>;

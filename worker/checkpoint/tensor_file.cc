@@ -11,6 +11,7 @@
 #include <absl/strings/str_join.h>
 #include <glog/logging.h>
 
+#include "worker/base/pulse.h"
 #include "worker/base/status.h"
 
 namespace lockstep {
@@ -116,6 +117,7 @@ absl::Status BinaryFile::Read(int64_t offset, std::span<std::byte> out) const {
     if (size == 0) {
       return absl::DataLossError(absl::StrCat(path_.string(), " was truncated while it was open"));
     }
+    process_pulse.Beat();
     offset += size;
     out = out.subspan(size);
   }

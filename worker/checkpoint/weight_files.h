@@ -49,6 +49,7 @@ class WeightFiles {
   static absl::StatusOr<WeightFiles> Open(const std::filesystem::path& folder);
 
   const Entry* Find(absl::string_view name) const;  // Null if there is none.
+  const absl::flat_hash_map<std::string, Entry>& entries() const { return entries_; }
 
  private:
   using Opener = absl::StatusOr<TensorFile> (*)(const std::filesystem::path&);

@@ -1,8 +1,11 @@
 #include "worker/cluster/world.h"
 
 #include <algorithm>
+#include <cstdlib>
+#include <iostream>
 
 #include "worker/base/status.h"
+#include "worker/cluster/host.h"
 
 namespace lockstep {
 namespace {
@@ -39,7 +42,17 @@ absl::Status World::Agree(const absl::Status& own) {
   if (failed == codes.end()) return absl::OkStatus();
   const auto culprit = failed - codes.begin();
   const absl::Status first(*failed, AllGatherText(own.message())[culprit]);
+  const std::vector<std::string> hosts = AllGatherText(HostName());
+  if (std::ranges::count(hosts, hosts[0]) < size()) {
+    return WithContext(absl::StrCat("rank ", culprit, " on ", hosts[culprit]), first);
+  }
   return culprit == 0 ? first : WithContext(absl::StrCat("rank ", culprit), first);
+}
+
+void World::Abandon(const absl::Status& failure) const {
+  if (Lifeline* others = lifeline()) others->Abandon(failure);
+  std::cerr << absl::StrCat("lockstep-worker: rank ", rank(), ": ", failure.message(), "\n");
+  std::_Exit(1);
 }
 
 std::unique_ptr<World> SoloWorld() { return std::make_unique<Solo>(); }

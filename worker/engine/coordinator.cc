@@ -30,6 +30,7 @@ Coordinator::Coordinator(Rank& rank)
 }
 
 absl::Status Coordinator::Run() {
+  rank_.pulse().Enter(Phase::kStepping);
   absl::StatusOr<bool> moved = true;
   while (moved.ok() && ReadMailbox(*moved ? absl::InfinitePast() : NextChore())) {
     const absl::Time now = absl::Now();
@@ -53,7 +54,9 @@ absl::Status Coordinator::Run() {
 bool Coordinator::ReadMailbox(absl::Time wait_until) {
   const absl::MutexLock lock(&mutex_);
   if (wait_until != absl::InfinitePast()) {
+    rank_.pulse().Enter(Phase::kIdle);
     mutex_.AwaitWithDeadline(absl::Condition(this, &Coordinator::HasMail), wait_until);
+    rank_.pulse().Enter(Phase::kStepping);
   }
   for (Arrival& arrival : arrivals_) {
     scheduler_.Add(arrival.id, std::move(arrival.request));

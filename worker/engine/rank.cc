@@ -43,6 +43,7 @@ absl::string_view VisibleDevice() { return absl::NullSafeStringView(std::getenv(
 
 absl::StatusOr<std::unique_ptr<Rank>> Rank::Load(World& world, const std::filesystem::path& folder,
                                                  EngineOptions options) {
+  world.pulse().Enter(Phase::kOpeningDevice);
   ASSIGN_OR_RETURN(OpenModel model, world.Agree(Open(folder, options.load_format)));
   ASSIGN_OR_RETURN(const DeviceChoice device, ChooseDevice(world, options.device));
   options.device = device.gpu ? Device::kCuda : Device::kCpu;
@@ -61,10 +62,12 @@ absl::StatusOr<std::unique_ptr<Rank>> Rank::Load(World& world, const std::filesy
                                           : CreateCpuBackend(rank->job_, world)));
   rank->LogPlacement(device);
 
+  world.pulse().Enter(Phase::kLoading);
   const auto checkpoint = QuantizeOnLoad(std::move(model.checkpoint), rank->job_.config);
   ASSIGN_OR_RETURN(Weights weights, world.Agree(LoadWeights(rank->job_, world.rank(), *checkpoint,
                                                             *rank->backend_)));
   rank->decoder_.emplace(rank->job_, std::move(weights), *rank->backend_);
+  world.pulse().Enter(Phase::kWarmingUp);
   RETURN_IF_ERROR(rank->decoder_->WarmUp());
   RETURN_IF_ERROR(rank->StartKeepingMemory());
   rank->GatherRankInfo();
@@ -127,6 +130,7 @@ std::vector<MeasuredMemory> Rank::measured_memory() const {
 }
 
 absl::Status Rank::Follow() {
+  world_.pulse().Enter(Phase::kStepping);
   StepPlan plan;
   for (uint64_t next_number = 0;;) {
     switch (Receive()) {

@@ -29,6 +29,7 @@ class Rank {
                                                     EngineOptions options);
 
   const JobPlan& job() const { return job_; }
+  Pulse& pulse() const { return world_.pulse(); }
   const EngineOptions& options() const { return options_; }
   const std::vector<RankInfo>& all_ranks() const { return all_ranks_; }
   int pipeline_depth() const { return backend_->pipeline_depth(); }

@@ -223,9 +223,13 @@ Flags EngineFlags(JobOptions& job) {
       {.names = {"--distributed-timeout-seconds"},
        .set = Count(engine.distributed_timeout_seconds, 1, kSecondsInADay),
        .value_name = "N",
-       .help =
-           absl::StrCat("How long GPUs may take to connect, and to answer at start-up (default: ",
-                        engine.distributed_timeout_seconds, ")")},
+       .help = absl::StrCat("How long start-up may stall, and GPUs may take to connect (default: ",
+                            engine.distributed_timeout_seconds, ")")},
+      {.names = {"--step-timeout-seconds"},
+       .set = Count(job.step_timeout_seconds, 1, kSecondsInADay),
+       .value_name = "N",
+       .help = absl::StrCat("How long a rank may be silent, or a step make no progress (default: ",
+                            job.step_timeout_seconds, ")")},
   };
 }
 

@@ -31,6 +31,7 @@ struct JobOptions {
   std::optional<bool> sharded;  // Without `num_ranks`: true takes every GPU, and false one.
   EngineOptions engine;
   ServerOptions server;
+  int step_timeout_seconds = 30;
   bool supervised = false;  // Rank 0's stdin and stdout are a channel to the launcher.
   bool doctor = false;      // The ranks only examine their hosts, and need no model.
 };

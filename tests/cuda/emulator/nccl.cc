@@ -7,6 +7,7 @@
 //   nccl_scramble  All-gather puts each rank's part in another's place, and reports nothing.
 //   nccl_error:N   When its Nth collective runs, counting from 1 and counting each replay in a
 //                  graph, rank 1 reports ncclRemoteError and finishes no more.
+//   nccl_stall:N   The same, but nothing is reported.
 
 #include <nccl.h>
 
@@ -47,6 +48,7 @@ struct PlantedFault {
   bool freeze = false;
   bool scramble = false;
   int64_t error_at = 0;
+  int64_t stall_at = 0;
 };
 
 PlantedFault ReadPlantedFault() {
@@ -58,6 +60,9 @@ PlantedFault ReadPlantedFault() {
   int64_t at = 0;
   if (absl::ConsumePrefix(&name, "error:") && absl::SimpleAtoi(name, &at) && at > 0) {
     return {.error_at = at};
+  }
+  if (absl::ConsumePrefix(&name, "stall:") && absl::SimpleAtoi(name, &at) && at > 0) {
+    return {.stall_at = at};
   }
   Fault("LOCKSTEP_EMULATED_FAULT names no fault of NCCL's");
 }
@@ -222,6 +227,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
       state_ = Fail(ncclRemoteError, "LOCKSTEP_EMULATED_FAULT broke the connection");
       return false;
     }
+    if (num_run_ == fault_.stall_at && rank_ == 1) return false;
     CheckBuffers(collective);  // A graph can outlive them.
     fabric_->Post(collective.Label(), collective.send, collective.send_bytes(rank_));
     return true;

@@ -14,6 +14,7 @@
 
 #include "worker/base/arena.h"
 #include "worker/base/file.h"
+#include "worker/base/pulse.h"
 #include "worker/base/status.h"
 #include "worker/base/thread_pool.h"
 #include "worker/base/wait.h"
@@ -42,6 +43,7 @@ class SharedMemoryExchange final : public Exchange {
 
   void Share(int64_t /*bytes*/) override {
     progress_[rank_].num_rounds.store(++num_rounds_, std::memory_order_release);
+    const Pulse::Waiting waiting = process_pulse.AwaitPeers();
     for (const Progress& peer : progress_) {
       WaitUntil([&] { return peer.num_rounds.load(std::memory_order_acquire) >= num_rounds_; });
     }

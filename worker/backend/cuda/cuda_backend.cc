@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include <absl/cleanup/cleanup.h>
 #include <glog/logging.h>
 
 #include "worker/backend/cuda/kv_memory.h"
@@ -38,6 +39,7 @@ struct Resources {
   DeviceMemory workspace;
   std::unique_ptr<KvMemory> cache;
   PinnedMemory swap;
+  PinnedMemory mark;
   std::optional<WeightStore> weights;
   std::array<Staging, kPipelineDepth> mirrors;  // One for each step in flight.
   std::optional<Blas> blas;
@@ -61,6 +63,7 @@ class CudaBackend final : public Backend, private RankMemory {
   // Freeing waits for the device, and NCCL for its peers; after a failure, or a start that was
   // given up, either may take for ever. The process is about to exit anyway.
   ~CudaBackend() override {
+    world_.pulse().FollowDevice(nullptr);
     if (!status_.ok()) std::ignore = own_.release();
   }
 
@@ -103,12 +106,14 @@ class CudaBackend final : public Backend, private RankMemory {
     CHECK_LT(num_launched_ - num_waited_, kPipelineDepth);
     const int turn = static_cast<int>(num_launched_++ % kPipelineDepth);
     num_results_[turn] = plan.readouts.size();
+    const Pulse::Waiting waiting = world_.pulse().AwaitDevice();  // Its queue may be full.
     return status_ = Enqueue(plan, own_->mirrors[turn], forward);
   }
 
   absl::StatusOr<std::span<const ReadoutResult>> Wait() override {
     const int turn = static_cast<int>(num_waited_++ % kPipelineDepth);
     const Staging& mirror = own_->mirrors[turn];
+    const Pulse::Waiting waiting = world_.pulse().AwaitDevice();
     status_ = own_->comm->Await([&] { return cudaEventQuery(mirror.done.get()); },
                                 absl::InfiniteDuration());
     RETURN_IF_ERROR(status_);
@@ -153,10 +158,14 @@ class CudaBackend final : public Backend, private RankMemory {
     ASSIGN_OR_RETURN(own.blas,
                      Blas::Create({workspace() + layout_.blas_scratch, CudaWorkspace::kBlasBytes}));
     RETURN_IF_ERROR(CheckBlas(*own.blas, stream()));
+    ASSIGN_OR_RETURN(own.mark, AllocatePinned(sizeof(uint32_t), ""));
+    auto* mark = At<uint32_t>(own.mark.get(), 0);
+    *mark = 0;
+    world_.pulse().FollowDevice(mark);
     own.comm.emplace(stream(), absl::Seconds(options_.distributed_timeout_seconds));
     operations_.emplace(OperationContext{job_, rank_, layout_, workspace(), own.cache->data(),
                                          stream(), *own.blas, *own.comm, kernels,
-                                         gpu_.multiProcessorCount});
+                                         gpu_.multiProcessorCount, mark});
     return FillWorkspace();
   }
 
@@ -184,12 +193,15 @@ class CudaBackend final : public Backend, private RankMemory {
   absl::Status Together(absl::FunctionRef<absl::Status()> phase) {
     constexpr absl::Duration kGrace = absl::Seconds(10);
     const absl::Duration limit = 2 * absl::Seconds(options_.distributed_timeout_seconds) + kGrace;
-    const Watchdog frozen(limit, absl::StrCat("rank ", rank_, " has been stuck on its GPU for ",
-                                              absl::FormatDuration(limit), kNcclAdvice));
+    const Watchdog frozen(limit, world_,
+                          absl::DeadlineExceededError(absl::StrCat(
+                              "stuck on its GPU for ", absl::FormatDuration(limit), kNcclAdvice)));
+    const Phase outer = world_.pulse().Enter(Phase::kConnectingGpus);
+    const absl::Cleanup leave = [&] { world_.pulse().Enter(outer); };
     const absl::Status status = phase();
     if (status.ok()) return world_.Agree(status);
     // The others may be stuck waiting for this rank, and then only it can say why.
-    const Watchdog unheard(kGrace, absl::StrCat("rank ", rank_, ": ", status.message()));
+    const Watchdog unheard(kGrace, world_, status);
     return world_.Agree(status);
   }
 

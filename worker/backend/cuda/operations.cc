@@ -13,6 +13,9 @@
 namespace lockstep::cuda {
 namespace {
 
+// A mark is a write across PCIe, which the short kernels of a decode step should seldom pay for.
+constexpr int kDecodeBlocksPerMark = 16;
+
 // cuBLASLt picks a kernel by the problem's size, and loading a new one takes device memory. So it
 // gets only a few sizes, all of which warm-up can run. Beyond 128 rows this adds at most an eighth,
 // and mostly rows that its tiles would have covered anyway. They hold leftovers, which nobody
@@ -57,6 +60,7 @@ void CudaOperations::BeginStep(const StepShape& shape) {
 
 // A projection is linear, so it can come before the sum over ranks.
 void CudaOperations::Embed(const Embedding& embedding, Norm next) {
+  num_blocks_ = 0;
   const auto& [table, scale, projection, positions] = embedding;
   const bool projects = projection.weight.data != nullptr;
   const EmbedParams params = {.dtype = dtype_,
@@ -322,6 +326,7 @@ void CudaOperations::ReduceAddNorm(const BlockEnd& end, bool starts_residual) {
   if (status_.ok()) {
     status_ = c_.comm.AllReduce(partial_.data, int64_t{shape_.num_rows} * partial_.stride, dtype_);
   }
+  const bool marks = num_blocks_++ % (shape_.is_decode ? kDecodeBlocksPerMark : 1) == 0;
   AddNorm({.dtype = dtype_,
            .num_rows = shape_.num_rows,
            .size = c_.job.config.hidden_size,
@@ -333,7 +338,9 @@ void CudaOperations::ReduceAddNorm(const BlockEnd& end, bool starts_residual) {
            .next_norm = end.next.weight,
            .normed = MatrixOf(Buffer::kNormed),
            .next_bias = end.next.bias,
-           .replaces_residual = end.replaces_residual},
+           .replaces_residual = end.replaces_residual,
+           .mark = marks ? c_.mark : nullptr,
+           .mark_value = num_blocks_},
           c_.stream);
 }
 

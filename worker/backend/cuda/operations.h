@@ -28,6 +28,7 @@ struct OperationContext {
   NcclComm& comm;
   KernelChoice kernels;
   int num_multiprocessors;
+  uint32_t* mark;  // Pinned. The device counts a step's blocks in it as it finishes them.
 };
 
 // Turns the decoder's operations into launches on one stream. It never waits, and neither allocates
@@ -85,6 +86,7 @@ class CudaOperations final : public Operations {
 
   std::vector<MatMulParams> products_;  // One of each form, for warm-up.
   StepShape shape_;
+  uint32_t num_blocks_ = 0;  // Of this step, so far.
   absl::Status status_;
 };
 

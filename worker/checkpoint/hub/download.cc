@@ -10,6 +10,7 @@
 
 #include <absl/time/clock.h>
 
+#include "worker/base/pulse.h"
 #include "worker/base/sizes.h"
 #include "worker/base/status.h"
 #include "worker/checkpoint/hub/partial_blob.h"
@@ -94,6 +95,7 @@ class Batch {
       ASSIGN_OR_RETURN(UniqueFd lock, snapshot_.cache().TryLock(hash));
       if (lock) return lock;
       if (absl::Now() - start > kSilentWait) progress_.NoteWaiting();
+      process_pulse.Beat();
       absl::SleepFor(kLockPollInterval);
     }
     return absl::CancelledError();

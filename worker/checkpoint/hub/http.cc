@@ -9,6 +9,8 @@
 #include <curl/curl.h>
 #include <glog/logging.h>
 
+#include "worker/base/pulse.h"
+
 namespace lockstep::hub {
 namespace {
 
@@ -52,6 +54,7 @@ size_t OnBody(char* data, size_t /*one*/, size_t size, Transfer* transfer) {
 
 // Runs about once a second while nothing arrives. Nonzero gives up.
 int OnTick(Transfer* transfer, curl_off_t, curl_off_t, curl_off_t, curl_off_t) {
+  process_pulse.Beat();  // A transfer has a deadline of its own, and a better message.
   return absl::Now() - transfer->last_heard > transfer->request.timeout;
 }
 

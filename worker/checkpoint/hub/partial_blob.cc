@@ -13,6 +13,7 @@
 #include <glog/logging.h>
 #include <openssl/evp.h>
 
+#include "worker/base/pulse.h"
 #include "worker/base/status.h"
 #include "worker/checkpoint/hub/names.h"
 
@@ -43,6 +44,7 @@ absl::Status PartialBlob::HashExistingBytes() {
     if (size < 0) return CacheError("read", path_);
     if (size == 0) break;
     Hash(absl::string_view(buffer.data(), size));
+    process_pulse.Beat();
     offset_ += size;
   }
   return absl::OkStatus();

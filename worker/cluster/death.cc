@@ -1,0 +1,79 @@
+#include "worker/cluster/death.h"
+
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <atomic>
+#include <csignal>
+#include <cstring>
+#include <fstream>
+
+#include <absl/strings/str_cat.h>
+
+#include "worker/cluster/link.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kCrashes[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT, SIGSYS};
+constexpr int kOthers[] = {SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGXCPU, SIGXFSZ};
+
+std::atomic<const std::vector<int>*> listeners = nullptr;  // Never freed: a handler may be reading.
+struct sigaction earlier_actions[NSIG];
+
+void OnFatalSignal(int signal, siginfo_t* info, void* context) {
+  const Message::Header words = {Message::Kind::kSignal, signal};
+  for (const int socket : *listeners) send(socket, &words, sizeof(words), MSG_NOSIGNAL);
+  const struct sigaction& earlier = earlier_actions[signal];
+  sigaction(signal, &earlier, nullptr);
+  // Open MPI has one for crashes, which prints the stack.
+  if (earlier.sa_flags & SA_SIGINFO) earlier.sa_sigaction(signal, info, context);
+  raise(signal);
+}
+
+void Catch(int signal, bool even_if_handled) {
+  struct sigaction& earlier = earlier_actions[signal];
+  sigaction(signal, nullptr, &earlier);
+  if (earlier.sa_handler != SIG_DFL && !even_if_handled) return;
+  struct sigaction action = {};
+  action.sa_sigaction = OnFatalSignal;
+  action.sa_flags = SA_SIGINFO;
+  sigaction(signal, &action, nullptr);
+}
+
+// Those of cgroups count too.
+int64_t NumOomKills() {
+  std::ifstream counters("/proc/vmstat");
+  int64_t count = 0;
+  for (std::string name; counters >> name >> count;) {
+    if (name == "oom_kill") return count;
+  }
+  return 0;
+}
+
+}  // namespace
+
+void SendLastWordsTo(const std::vector<int>& sockets) {
+  static auto& lists = *new std::deque<std::vector<int>>;
+  if (listeners.exchange(&lists.emplace_back(sockets)) != nullptr) return;
+  for (const int signal : kCrashes) Catch(signal, /*even_if_handled=*/true);
+  for (const int signal : kOthers) Catch(signal, /*even_if_handled=*/false);
+}
+
+std::string DescribeSignal(int signal) {
+  const bool crashed = std::ranges::count(kCrashes, signal) > 0;
+  return absl::StrCat(crashed ? "crashed with SIG" : "was killed by SIG", sigabbrev_np(signal));
+}
+
+void OomWitness::Look() {
+  constexpr size_t kNumRemembered = 10;
+  const auto now = std::chrono::steady_clock::now();
+  if (now < next_look_) return;
+  next_look_ = now + std::chrono::seconds(1);
+  counts_.push_back(NumOomKills());
+  if (counts_.size() > kNumRemembered) counts_.pop_front();
+}
+
+bool OomWitness::SawAKill() const { return NumOomKills() > counts_.front(); }
+
+}  // namespace lockstep
