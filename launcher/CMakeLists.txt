@@ -1,11 +1,12 @@
 add_subdirectory(batch)
 add_subdirectory(client)
+add_subdirectory(cluster)
 add_subdirectory(doctor)
 
 add_executable(lockstep
-  download.cc host_gpus.cc main.cc mpirun.cc placement.cc plan.cc plan_target.cc run.cc serve.cc supervisor.cc)
+  download.cc host_gpus.cc job.cc main.cc placement.cc plan.cc plan_target.cc run.cc supervisor.cc)
 target_link_libraries(lockstep
-  PRIVATE CLI11::CLI11 lockstep::client lockstep::cluster lockstep::job_options lockstep::model
+  PRIVATE CLI11::CLI11 lockstep::client lockstep::job_options lockstep::launch lockstep::model
           ${CMAKE_DL_LIBS})
 target_sources(lockstep PRIVATE batch.cc)
 target_link_libraries(lockstep PRIVATE lockstep::batch)

@@ -4,7 +4,6 @@
 #include <csignal>
 #include <filesystem>
 #include <stop_token>
-#include <thread>
 #include <utility>
 
 #include <glog/logging.h>
@@ -87,21 +86,12 @@ int MaxInFlight(const EngineOptions& engine) {
 
 absl::Status AnswerWithAJob(Launch launch, Session& session) {
   const int max_in_flight = MaxInFlight(launch.options.engine);
-  launch.worker_flags.emplace_back("--grpc-port=0");
   launch.worker_flags.emplace_back("--shutdown-timeout=0");
   launch.options.server.shutdown_timeout_seconds = 0;
-  absl::Status answers;
-  std::jthread client;
-  const absl::Status job = SuperviseJob(launch, [&](const Addresses& addresses) {
-    client = {};  // That of the job before a restart.
-    client = std::jthread([&, address = addresses.http](const std::stop_token& stop) {
-      answers.Update(
-          session.Answer(*Poster::Create(address, "", max_in_flight), max_in_flight, stop));
-      if (!stop.stop_requested()) StopJob();
-    });
+  return WithPrivateJob(std::move(launch), [&](const PrivateServer& server) {
+    return session.Answer(*Poster::Create(server.addresses.http, server.api_key, max_in_flight),
+                          max_in_flight, server.ended);
   });
-  client = {};
-  return answers.ok() ? job : answers;
 }
 
 absl::StatusOr<ResultFile> OpenResults(const BatchOptions& options, RequestFile& requests) {
@@ -128,6 +118,7 @@ absl::Status Batch(const Launch& launch, const BatchOptions& options) {
   if (options.output == "-") {
     return InvalidArgument("the output must be a file, since it is the record of what is done");
   }
+  if (launch.options.cluster.dry_run) return WithPrivateJob(launch, {});  // And touch no file.
   // Past `ulimit -f`, a write then fails as on a full disk. Unlike SIG_IGN, this ends at an exec.
   std::signal(SIGXFSZ, [](int) {});
 

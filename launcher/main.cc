@@ -1,5 +1,8 @@
 // The `lockstep` command.
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <iostream>
 #include <map>
 #include <string>
@@ -40,7 +43,15 @@ void AddBatchFlags(CLI::App& command, BatchOptions& options) {
       ->required();
 }
 
+// Or the next file to be opened would take a closed one's number, and get what is meant for it.
+void FillClosedStreams() {
+  for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; ++fd) {
+    if (fcntl(fd, F_GETFD) < 0) open("/dev/null", O_RDONLY);
+  }
+}
+
 int Main(int argc, char** argv) {
+  FillClosedStreams();
   CLI::App app("A tensor-parallel server for large language models.", "lockstep");
   app.require_subcommand(0, 1);
   Launch launch;

@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "launcher/client/formats.h"
+#include "launcher/cluster/layout.h"
 #include "launcher/placement.h"
 #include "launcher/plan_target.h"
 #include "launcher/subcommands.h"
@@ -182,6 +183,10 @@ std::string ComparisonTable(std::span<const Alternative> alternatives, const Tar
 
 absl::Status Plan(const Launch& launch, const PlanOptions& options) {
   JobOptions job = launch.options;
+  if (!job.cluster.hostfile.empty() || !job.cluster.hosts.empty()) {
+    ASSIGN_OR_RETURN(const std::optional<Layout> layout, ClusterLayout(job));
+    if (layout) job.num_ranks = layout->num_ranks();
+  }
   ASSIGN_OR_RETURN(const Target target, ChooseTarget(options, job));
   ASSIGN_OR_RETURN(Placement placement, Place(job, target.machine));
   for (Suggestion& suggestion : placement.suggestions) Relist(target, suggestion);

@@ -7,7 +7,7 @@
 #include <absl/status/status.h>
 
 #include "launcher/client/commands.h"
-#include "launcher/supervisor.h"
+#include "launcher/job.h"
 #include "worker/checkpoint/hub/hub.h"
 
 namespace lockstep {
@@ -26,7 +26,6 @@ struct BatchOptions {
 };
 
 absl::Status Batch(const Launch& launch, const BatchOptions& options);
-absl::Status Serve(const Launch& launch);
 absl::Status Run(Launch launch, const GenerateOptions& request);
 absl::Status Plan(const Launch& launch, const PlanOptions& options);
 absl::Status Download(const ModelSource& source);

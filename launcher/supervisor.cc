@@ -1,134 +1,161 @@
 #include "launcher/supervisor.h"
 
-#include <poll.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <csignal>
-#include <filesystem>
-#include <iostream>
 #include <utility>
 
+#include <absl/strings/str_join.h>
 #include <absl/time/clock.h>
 #include <absl/time/time.h>
+#include <glog/logging.h>
 
-#include "launcher/mpirun.h"
-#include "launcher/placement.h"
+#include "launcher/client/formats.h"
+#include "launcher/cluster/banners.h"
+#include "launcher/cluster/host_check.h"
+#include "launcher/cluster/process.h"
+#include "launcher/cluster/start_command.h"
 #include "worker/base/status.h"
-#include "worker/cluster/launcher_channel.h"
-#include "worker/fetch_model.h"
 
 namespace lockstep {
 namespace {
 
-// What each way of ending a job gets before the next is tried: an order to rank 0, SIGTERM to
+// What each way of ending a job gets before the next is tried: an order to rank 0, a signal to
 // mpirun (which takes two seconds to pass it on and kill), then SIGKILL.
 constexpr absl::Duration kPatience = absl::Seconds(3);
 
+void Relay(absl::string_view line) {
+  std::ignore = WriteAll(STDERR_FILENO, absl::StrCat(line, "\n"));
+}
+
 class Supervisor {
  public:
-  Supervisor(Mpirun mpirun, const ServerOptions& options, OnReady on_ready)
-      : mpirun_(std::move(mpirun)), options_(options), on_ready_(std::move(on_ready)) {}
+  Supervisor(Process starter, const Ranks& ranks, const JobOptions& options, absl::Time form_by)
+      : starter_(std::move(starter)), ranks_(ranks), options_(options), form_by_(form_by) {}
 
-  absl::Status Run(int orders_fd) {
-    std::array<pollfd, 2> inputs = {{{orders_fd, POLLIN}, {mpirun_.output.get(), POLLIN}}};
-    for (bool running = true; running;) {
-      const absl::Duration wait =
-          std::clamp(deadline_ - absl::Now(), absl::ZeroDuration(), absl::Hours(1));
-      const timespec timeout = absl::ToTimespec(wait);
-      if (ppoll(inputs.data(), inputs.size(), &timeout, nullptr) < 0) continue;
-      if (inputs[0].revents != 0) Obey(ReceiveOrder(orders_fd));
-      if (inputs[1].revents != 0) running = ReadOutput();
-      if (absl::Now() >= deadline_) Escalate();
+  Outcome Run(int orders_fd) {
+    while (!starter_.ended()) {
+      if (Process::Await(std::array{&starter_}, std::min(end_by_, form_by_), orders_fd)) {
+        Obey(ReceiveOrder(orders_fd));
+      }
+      for (const auto& [text, is_error] : starter_.Read()) is_error ? OnLog(text) : OnOutput(text);
+      if (absl::Now() >= form_by_) GiveUpWaiting();
+      if (absl::Now() >= end_by_) Escalate();
     }
-    const bool clean_exit = mpirun_.Reap();
-    // Rank 0 removes it too, if it lives to.
-    if (ready_ && !clean_exit) unlink(options_.endpoint_file.c_str());
-
-    RETURN_IF_ERROR(failure_);
-    if (next_signal_ == SIGKILL || (ordered_to_end_ && clean_exit)) return absl::OkStatus();
-    return absl::InternalError(
-        absl::StrCat("the job died ", ready_ ? "while serving" : "before it was ready",
-                     "; the lines above name the rank and the cause, if mpirun lived to tell"));
+    outcome_.died = !starter_.succeeded();
+    if (outcome_.status.ok()) outcome_.status = ExplainEnd();
+    return outcome_;
   }
 
  private:
   void Obey(Order order) {
-    ordered_to_end_ = true;
-    if (!ready_) {
+    outcome_.was_told_to_end = true;
+    form_by_ = absl::InfiniteFuture();
+    if (!outcome_.was_ready) {
       // Rank 0 is not listening yet, and there is nothing to lose.
-      if (next_signal_ == SIGTERM) Escalate();
+      if (next_signal_ == Process::kEnd) Escalate();
       return;
     }
-    SendOrder(mpirun_.input.write_end.get(), order);
-    const int grace = order == Order::kDrain ? options_.shutdown_timeout_seconds : 0;
+    SendOrder(starter_.input(), order);
+    const int grace = order == Order::kDrain ? options_.server.shutdown_timeout_seconds : 0;
     EndWithin(absl::Seconds(grace) + kPatience);
   }
 
-  void EndWithin(absl::Duration time) { deadline_ = std::min(deadline_, absl::Now() + time); }
+  void EndWithin(absl::Duration time) { end_by_ = std::min(end_by_, absl::Now() + time); }
 
   void Escalate() {
-    kill(mpirun_.pid, std::exchange(next_signal_, SIGKILL));
-    deadline_ = absl::Now() + kPatience;
+    starter_.Signal(std::exchange(next_signal_, SIGKILL));
+    end_by_ = absl::Now() + kPatience;
   }
 
-  // Returns false at the end of the output.
-  bool ReadOutput() {
-    std::array<char, 4096> buffer;
-    const ssize_t size =
-        TEMP_FAILURE_RETRY(read(mpirun_.output.get(), buffer.data(), buffer.size()));
-    if (size <= 0) return false;
-    for (const char c : absl::string_view(buffer.data(), size)) {
-      line_ += c;
-      if (c == '\n') OnLine(std::exchange(line_, ""));
-    }
-    return true;
+  void GiveUpWaiting() {
+    form_by_ = absl::InfiniteFuture();
+    const auto name = [](std::string* out, const Layout::Host& host) { *out += host.name; };
+    outcome_.status.Update(absl::DeadlineExceededError(absl::StrCat(
+        "the ranks on ", absl::StrJoin(ranks_.layout.hosts, ", ", name),
+        " did not meet within the --launch-timeout of ", options_.cluster.launch_timeout_seconds,
+        " s; raise it",
+        ranks_.layout.hosts.size() == 1
+            ? ""
+            : ", or set OMPI_MCA_btl_tcp_if_include to a network that is open between them")));
+    Escalate();
   }
 
-  void OnLine(const std::string& line) {
-    if (line == kWorldFormedLine) return;
-    const std::optional<Report> report = DecodeReport(line);
-    if (!report) {
-      std::cerr << line;
+  void OnLog(const std::string& line) {
+    if (!banners_.Take(line)) Relay(line);
+  }
+
+  void OnOutput(const std::string& text) {
+    // With --tag-output or --label among the user's arguments, there is a prefix.
+    const std::string line = text.substr(std::min(text.find(kReportMarker), text.size())) + "\n";
+    if (line == kWorldFormedLine) {
+      form_by_ = absl::InfiniteFuture();
+    } else if (const std::optional<Report> report = DecodeReport(line); !report) {
+      ranks_.on_output ? ranks_.on_output(text) : Relay(text);
     } else if (!report->ok()) {
-      failure_.Update(report->status());
+      outcome_.status.Update(report->status());
       EndWithin(kPatience);
-    } else if (!std::exchange(ready_, true) && !ordered_to_end_) {
-      on_ready_(**report);
+    } else if (!std::exchange(outcome_.was_ready, true) && !outcome_.was_told_to_end) {
+      for (const std::string& banner : banners_.Summaries()) LOG(WARNING) << "Open MPI: " << banner;
+      ranks_.on_ready(**report);
     }
   }
 
-  Mpirun mpirun_;
-  const ServerOptions& options_;
-  OnReady on_ready_;
+  // When no rank has reported a failure.
+  absl::Status ExplainEnd() {
+    const bool is_a_server = static_cast<bool>(ranks_.on_ready);
+    const bool may_end = outcome_.was_told_to_end || !is_a_server || outcome_.was_ready;
+    if (next_signal_ == SIGKILL || (starter_.succeeded() && may_end)) return absl::OkStatus();
+    const std::vector<std::string> banners = banners_.Summaries();
+    const char* name = ranks_.layout.starter == Starter::kSrun ? "srun " : "mpirun ";
+    return absl::InternalError(
+        absl::StrCat("the job died ", outcome_.was_ready ? "while serving" : "before it was ready",
+                     ": ", banners.empty() ? name + starter_.HowItEnded() : banners.front()));
+  }
 
-  std::string line_;
-  bool ready_ = false;
-  bool ordered_to_end_ = false;
-  absl::Status failure_;
-  absl::Time deadline_ = absl::InfiniteFuture();
-  int next_signal_ = SIGTERM;
+  Process starter_;
+  const Ranks& ranks_;
+  const JobOptions& options_;
+
+  Banners banners_;
+  Outcome outcome_;
+  absl::Time form_by_;
+  absl::Time end_by_ = absl::InfiniteFuture();
+  int next_signal_ = Process::kEnd;
 };
+
+absl::StatusOr<Invocation> CommandOf(const Ranks& ranks, const ClusterOptions& options) {
+  std::vector<std::string> program = ranks.arguments;
+  ASSIGN_OR_RETURN(const std::string worker, WorkerPath());
+  program.insert(program.begin(), worker);
+  return StartCommand(ranks.layout, options, program);
+}
+
+absl::StatusOr<Outcome> StartAndSupervise(const Ranks& ranks, const JobOptions& options) {
+  ASSIGN_OR_RETURN(const Invocation command, CommandOf(ranks, options.cluster));
+  if (ranks.layout.starter == Starter::kMpirun) RETURN_IF_ERROR(CheckTemporaryFolder());
+  const int orders_fd = OrdersFromSignals().read_end.get();
+  const absl::Time deadline = absl::Now() + absl::Seconds(options.cluster.launch_timeout_seconds);
+  RETURN_IF_ERROR(CheckHosts(ranks.layout, options.cluster, ranks.files, deadline, orders_fd));
+
+  const Sweeper sweeper;
+  ASSIGN_OR_RETURN(Process starter, StartRanks(command));
+  return Supervisor(std::move(starter), ranks, options, deadline).Run(orders_fd);
+}
 
 }  // namespace
 
-absl::Status SuperviseJob(const Launch& launch, OnReady on_ready) {
-  const JobOptions& options = launch.options;
-  ASSIGN_OR_RETURN(const int num_ranks, CheckLaunch(options));
-  ASSIGN_OR_RETURN(const std::filesystem::path tokenizer, FetchTokenizer(options));
-  ASSIGN_OR_RETURN(const std::filesystem::path folder, FetchModel(options, num_ranks));
-  LogNotes(launch);
-  WarnIfExposed(options.server.listen);
+Outcome Supervise(const Ranks& ranks, const JobOptions& options) {
+  const absl::StatusOr<Outcome> outcome = StartAndSupervise(ranks, options);
+  if (absl::IsCancelled(outcome.status())) return {.was_told_to_end = true};
+  return outcome.value_or(Outcome{.status = outcome.status()});
+}
 
-  // The workers get the folders, so they need no network.
-  std::vector<std::string> arguments = {absolute(folder), "--supervised",
-                                        "--model-as-typed=" + options.source.model};
-  arguments.insert(arguments.end(), launch.worker_flags.begin(), launch.worker_flags.end());
-  if (!tokenizer.empty()) arguments.push_back("--tokenizer=" + absolute(tokenizer).string());
-  const int orders_fd = OrdersFromSignals().read_end.get();
-  ASSIGN_OR_RETURN(Mpirun mpirun, Mpirun::Start(num_ranks, arguments));
-  return Supervisor(std::move(mpirun), options.server, std::move(on_ready)).Run(orders_fd);
+absl::Status PrintCommand(const Ranks& ranks, const ClusterOptions& options) {
+  ASSIGN_OR_RETURN(const Invocation command, CommandOf(ranks, options));
+  return Print(absl::StrCat(ranks.layout.Table(), command.ShellText(), "\n"));
 }
 
 void StopJob() { SendOrder(OrdersFromSignals().write_end.get(), Order::kStop); }

@@ -22,8 +22,11 @@ namespace lockstep {
 namespace {
 
 // An address that a client can dial, even when the server listens on all of its host's.
-std::string DialAddress(const std::string& host, int port) {
-  if (host == "0.0.0.0" || host == "::") return absl::StrCat(HostName(), ":", port);
+std::string DialAddress(const JobOptions& options, int port) {
+  std::string host = options.server.listen.host;
+  if (host == "0.0.0.0" || host == "::") {
+    host = options.advertised_host.empty() ? HostName() : options.advertised_host;
+  }
   const bool bare_ipv6 = absl::StrContains(host, ':') && !host.starts_with('[');
   return bare_ipv6 ? absl::StrCat("[", host, "]:", port) : absl::StrCat(host, ":", port);
 }
@@ -105,8 +108,8 @@ void Leader::Withdraw() {
 
 absl::Status Leader::Announce(const Rank& rank) {
   const ListenOptions& listen = options_.server.listen;
-  const Addresses addresses = {.grpc = DialAddress(listen.host, server_->grpc_port()),
-                               .http = DialAddress(listen.host, server_->http_port())};
+  const Addresses addresses = {.grpc = DialAddress(options_, server_->grpc_port()),
+                               .http = DialAddress(options_, server_->http_port())};
   if (const std::string& file = options_.server.endpoint_file; !file.empty()) {
     const absl::MutexLock lock(&mutex_);
     announced_ = true;

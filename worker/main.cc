@@ -94,12 +94,15 @@ int Main(int argc, char** argv) {
   std::unique_ptr<World> world = JoinWorld();
   guard.reset();
   if (options.num_ranks != 1) ExitIfAloneByMistake(world->size());
+  const bool leads = world->rank() == 0;
+  // Scripts wait for the ready line, which is rank 0's if there is no launcher.
+  if (world->size() > 1 && (options.supervised || !leads)) TagLogs(world->rank(), HostName());
   if (options.doctor) {
+    if (leads && options.supervised) std::cout << kWorldFormedLine << std::flush;
     if (!Examine(*world, options.engine, options.source.model)) std::_Exit(1);
     return 0;
   }
   const HeapTrimmer trimmer;
-  const bool leads = world->rank() == 0;
   Leader leader(options);
   absl::StatusOr<std::unique_ptr<Watcher>> watcher = Watch(*world, launch, leader);
   if (leads && options.supervised) std::cout << kWorldFormedLine << std::flush;

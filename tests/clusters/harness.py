@@ -122,6 +122,9 @@ class Job:
             lambda: self.log.count("ready:") >= times or self.process.poll() is not None, "a server"
         )
         assert self.process.poll() is None, self.log
+        return self.read_endpoint()
+
+    def read_endpoint(self):
         self.endpoint = json.loads(self.endpoint_file.read_text())
         self.pids = [rank["pid"] for rank in self.endpoint["ranks"]]
         self.hosts = [rank["host"] for rank in self.endpoint["ranks"]]

@@ -404,7 +404,7 @@ TEST(Manual, ListsEveryFlagAndVariableAsItIsTreated) {
       {kEnforced, Documented("migrating.md", "Enforced")},
       {kIgnored, Documented("migrating.md", "Ignored")},
       {kRefused, Documented("migrating.md", "Refused")}};
-  for (const char* heading : {"Engine flags", "Server flags"}) {
+  for (const char* heading : {"Engine flags", "Server flags", "Cluster flags"}) {
     documented[kEnforced].merge(Documented("command-line.md", heading));
   }
   documented[kEnforced].erase("--no-enable-prefix-caching");

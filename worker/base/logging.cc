@@ -2,6 +2,9 @@
 
 #include <unistd.h>
 
+#include <atomic>
+#include <cstring>
+
 #include <absl/strings/str_cat.h>
 #include <absl/time/clock.h>
 #include <absl/time/time.h>
@@ -12,6 +15,8 @@
 namespace lockstep {
 namespace {
 
+std::atomic<const char*> tag = "";
+
 // glog's own prefix, with thread, file and line, is for developers; it stays on failed CHECKs.
 class StderrSink final : public google::LogSink {
   void send(google::LogSeverity severity, const char* /*path*/, const char* /*file*/, int /*line*/,
@@ -20,7 +25,7 @@ class StderrSink final : public google::LogSink {
     std::ignore =
         WriteAll(STDERR_FILENO,
                  absl::StrCat(absl::FormatTime("%H:%M:%S ", absl::Now(), absl::LocalTimeZone()),
-                              severity == google::GLOG_INFO ? "" : "warning: ",
+                              tag.load(), severity == google::GLOG_INFO ? "" : "warning: ",
                               absl::string_view(message, size), "\n"));
   }
 };
@@ -34,6 +39,10 @@ void StartLogging(const char* program) {
   }
   google::SetStderrLogging(google::GLOG_FATAL);
   google::AddLogSink(new StderrSink);
+}
+
+void TagLogs(int rank, absl::string_view host) {
+  tag = strdup(absl::StrCat("[rank", rank, " ", host, "] ").c_str());
 }
 
 }  // namespace lockstep

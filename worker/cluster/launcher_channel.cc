@@ -15,9 +15,6 @@
 namespace lockstep {
 namespace {
 
-// Followed by a status code, a space and the escaped text.
-constexpr absl::string_view kMarker = "lockstep-report ";
-
 const Pipe* signal_pipe = nullptr;
 
 void OnSignal(int signal) {
@@ -52,15 +49,16 @@ std::string ReadyLine(const Addresses& addresses) {
   return absl::StrCat("ready: gRPC on ", addresses.grpc, " and HTTP on ", addresses.http);
 }
 
+// The marker, a status code, a space and the escaped text.
 std::string EncodeReport(const Report& report) {
   const std::string text = report.ok() ? absl::StrCat(report->grpc, " ", report->http)
                                        : std::string(report.status().message());
-  return absl::StrCat(kMarker, static_cast<int>(report.status().code()), " ", absl::CEscape(text),
-                      "\n");
+  return absl::StrCat(kReportMarker, static_cast<int>(report.status().code()), " ",
+                      absl::CEscape(text), "\n");
 }
 
 std::optional<Report> DecodeReport(absl::string_view line) {
-  if (!absl::ConsumePrefix(&line, kMarker)) return std::nullopt;
+  if (!absl::ConsumePrefix(&line, kReportMarker)) return std::nullopt;
   const std::pair<absl::string_view, absl::string_view> fields =
       absl::StrSplit(absl::StripSuffix(line, "\n"), absl::MaxSplits(' ', 1));
   int code = 0;

@@ -41,6 +41,8 @@ struct Addresses {
 // What is logged once the job is ready. Scripts wait for it.
 std::string ReadyLine(const Addresses& addresses);
 
+inline constexpr char kReportMarker[] = "lockstep-report ";
+
 // Rank 0's first line. Every rank has started and joined, and from here on they watch each other;
 // until then, only the launcher can tell that one is missing.
 inline constexpr absl::string_view kWorldFormedLine = "lockstep-report formed\n";

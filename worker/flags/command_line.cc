@@ -27,7 +27,7 @@ CommandFlags OwnFlags(const CLI::App& command) {
 void Describe(CLI::App& command, const Flags& flags, Scope scope) {
   command.add_option_function<std::string>("MODEL", {}, "The same as --model")->type_name("");
   for (const Flag& flag : flags) {
-    if (flag.help.empty() || flag.scope > scope) continue;
+    if (flag.help.empty() || !flag.IsIn(scope)) continue;
     std::string help = flag.help;
     for (const std::string& name : flag.names) {
       if (!name.starts_with("--")) absl::StrAppend(&help, " [", name, "]");

@@ -55,7 +55,8 @@ absl::StatusOr<std::string> ToText(const YAML::Node& node) {
 }
 
 absl::StatusOr<std::vector<std::string>> ValuesOf(const YAML::Node& node, const Flag& flag) {
-  const bool is_list = node.IsSequence() && flag.takes == Flag::Takes::kList;
+  const bool is_list =
+      node.IsSequence() && (flag.takes == Flag::Takes::kList || flag.takes == Flag::Takes::kEach);
   const bool takes_json =
       flag.takes == Flag::Takes::kObject || flag.support != Flag::Support::kEnforced;
   if (is_list && node.size() > kMaxNodes) {

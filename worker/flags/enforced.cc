@@ -1,11 +1,13 @@
 // The flags that do something here.
 
 #include <algorithm>
+#include <cstdlib>
 #include <span>
 #include <utility>
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/numbers.h>
+#include <absl/strings/str_split.h>
 
 #include "worker/base/quote.h"
 #include "worker/base/sizes.h"
@@ -128,6 +130,36 @@ Setter PayloadLimit(int64_t& field) {
     ASSIGN_OR_RETURN(const int64_t bytes, ParseCount(text, 1, INT64_MAX, "2MB"));
     field = std::min(bytes, kMaxRequestBytes);
     return field == bytes ? "" : absl::StrCat("taken as the most there is, ", FormatBytes(field));
+  };
+}
+
+// Left empty by an unset shell variable, it would quietly put every rank on this host.
+absl::StatusOr<std::string> NamesHosts(const std::string& text) {
+  if (!text.empty()) return text;
+  return InvalidArgument("the value is empty; give one, or leave it out to use this host");
+}
+
+Setter AppendWords(std::vector<std::string>& words) {
+  return [&words](const std::string& text) {
+    for (const auto word : absl::StrSplit(text, absl::ByAnyChar(" \t\n"), absl::SkipEmpty())) {
+      words.emplace_back(word);
+    }
+    return "";
+  };
+}
+
+Setter AppendVariable(std::vector<std::string>& variables) {
+  return [&variables](const std::string& text) -> Note {
+    const std::string name = text.substr(0, text.find('='));
+    const auto is_plain = [](char c) { return absl::ascii_isalnum(c) || c == '_'; };
+    if (name.empty() || !std::ranges::all_of(name, is_plain)) {
+      return InvalidArgument("write NAME or NAME=VALUE, and repeat the flag for each variable");
+    }
+    if (name != text && (name == "LOCKSTEP_API_KEY" || name == "VLLM_API_KEY")) {
+      return InvalidArgument("set ", name, " in the launcher's environment, or use --api-key");
+    }
+    variables.push_back(text);
+    return name != text || std::getenv(name.c_str()) ? "" : "one of the variables is not set";
   };
 }
 
@@ -399,10 +431,62 @@ Flags ServerFlags(ServerOptions& server) {
   };
 }
 
+Flags ClusterFlags(ClusterOptions& cluster) {
+  return {
+      {.names = {"--hostfile", "--machinefile"},
+       .set = Parsed(cluster.hostfile, NamesHosts),
+       .value_name = "FILE",
+       .help = "The hosts, a line each, as for Open MPI: gpu1 slots=4"},
+      {.names = {"--hosts", "-H"},
+       .set = Parsed(cluster.hosts, NamesHosts),
+       .value_name = "HOST[:SLOTS],...",
+       .help = "The same on the command line: gpu1:4,gpu2:4"},
+      {.names = {"--launcher"},
+       .set = OneOf(
+           cluster.starter,
+           {{"auto", Starter::kAuto}, {"mpirun", Starter::kMpirun}, {"srun", Starter::kSrun}}),
+       .value_name = "auto|srun|mpirun",
+       .help = "What starts the ranks; auto is srun in a Slurm allocation that has PMIx"},
+      {.names = {"--launcher-args"},
+       .set = AppendWords(cluster.starter_arguments),
+       .takes = kEach,
+       .value_name = "'WORD...'",
+       .help = "More arguments for mpirun or srun, between spaces"},
+      {.names = {"--forward-env", "-x"},
+       .set = AppendVariable(cluster.forwarded_variables),
+       .takes = kEach,
+       .value_name = "NAME[=VALUE]",
+       .help = "Give every rank this variable, as it gets NCCL_*, HF_* and LOCKSTEP_*",
+       .secret = true},
+      {.names = {"--launch-timeout"},
+       .set = Count(cluster.launch_timeout_seconds, 1, kSecondsInADay),
+       .value_name = "N",
+       .help = absl::StrCat("Seconds for the hosts to answer and the ranks to meet (default: ",
+                            cluster.launch_timeout_seconds, ")")},
+      {.names = {"--dry-run"},
+       .set = Switch(cluster.dry_run),
+       .takes = kSwitch,
+       .help = "Print the placement and the command, and start nothing"},
+  };
+}
+
+Flags RestartFlags(ClusterOptions& cluster) {
+  return {{.names = {"--max-restarts"},
+           .set = Count(cluster.max_restarts, 0, kMaxCount),
+           .value_name = "N",
+           .help = "Times to start the ranks again, on the same ports, if they die (default: 0)"}};
+}
+
+Flags ForLauncher(Flags flags) {
+  for (Flag& flag : flags) flag.for_launcher = true;
+  return flags;
+}
+
 // From the launcher to its workers.
 Flags WorkerFlags(JobOptions& job) {
   return {{.names = {"--supervised"}, .set = Switch(job.supervised), .takes = kSwitch},
           {.names = {"--doctor"}, .set = Switch(job.doctor), .takes = kSwitch},
+          {.names = {"--advertised-host"}, .set = Text(job.advertised_host)},
           {.names = {"--model-as-typed"}, .set = Text(job.model_as_typed)}};
 }
 
@@ -423,6 +507,8 @@ Flags EnforcedFlags(JobOptions& options) {
   add("Text", Scope::kEngine, TextFlags(options));
   add("Requests", Scope::kBatch, RequestFlags(options.server));
   add("Server", Scope::kServer, ServerFlags(options.server));
+  add("Cluster", Scope::kEngine, ForLauncher(ClusterFlags(options.cluster)));
+  add("Cluster", Scope::kBatch, ForLauncher(RestartFlags(options.cluster)));
   add("Worker", Scope::kWorker, WorkerFlags(options));
   return flags;
 }

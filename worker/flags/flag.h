@@ -27,6 +27,7 @@ struct Flag {
     kSwitch,    // "true" if it stands alone, and "false" after "--no-".
     kOptional,  // "true" if it stands alone.
     kList,      // Every word up to the next flag.
+    kEach,      // The next word, even one with dashes. Every mention counts.
     kObject,    // JSON, whole or a member at a time: --flag.member VALUE.
   };
   enum class Support : uint8_t { kEnforced, kIgnored, kRefused };
@@ -36,14 +37,18 @@ struct Flag {
   Takes takes = Takes::kOne;
   std::vector<std::string> variables;  // The first that is set counts.
   std::string value_name;
-  std::string help;     // Empty: --help leaves it out.
-  bool secret = false;  // Its values never enter a message or a command line.
+  std::string help;           // Empty: --help leaves it out.
+  bool secret = false;        // Its values never enter a message or a command line.
+  bool for_launcher = false;  // Workers neither get it nor take it.
 
   std::string group;
   Scope scope = Scope::kEngine;
   Support support = Support::kEnforced;
 
   const std::string& name() const { return names.front(); }
+  bool IsIn(Scope command) const {
+    return scope <= command && !(for_launcher && command == Scope::kWorker);
+  }
 };
 
 using Flags = std::vector<Flag>;

@@ -148,7 +148,7 @@ std::vector<Verdict> Refused() {
         {"--prefill-context-parallel-size -pcp", kOne, {"1"}}}},
       {"start a server for each replica, behind a load balancer",
        {{"--data-parallel-size -dp", kOne, {"1"}}}},
-      {"run the job on one host",
+      {"start one launcher, with --hostfile or in a Slurm allocation",
        {{"--nnodes", kOne, {"1"}}, {"--node-rank", kOne, {"0"}}, {"--headless", kSwitch}}},
       {"choose GPUs with CUDA_VISIBLE_DEVICES", {{"--device-ids", kList}}},
       {"merge the adapter into the weights, and serve that folder",

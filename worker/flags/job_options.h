@@ -1,8 +1,10 @@
 // All that a user can choose about a job. `run`, `serve`, `plan` and the worker share it.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "worker/api/options.h"
 #include "worker/checkpoint/hub/hub.h"
@@ -16,6 +18,21 @@ struct ServerOptions {
   ModelOverrides model;
   std::string endpoint_file;
   int shutdown_timeout_seconds = 30;
+};
+
+// The program that starts the ranks.
+enum class Starter : uint8_t { kAuto, kMpirun, kSrun };
+
+// Where and how the launcher starts the ranks.
+struct ClusterOptions {
+  std::string hostfile;
+  std::string hosts;
+  Starter starter = Starter::kAuto;
+  std::vector<std::string> starter_arguments;
+  std::vector<std::string> forwarded_variables;  // NAME, or NAME=VALUE.
+  int launch_timeout_seconds = 60;
+  int max_restarts = 0;
+  bool dry_run = false;
 };
 
 struct JobOptions {
@@ -32,8 +49,10 @@ struct JobOptions {
   EngineOptions engine;
   ServerOptions server;
   int step_timeout_seconds = 30;
-  bool supervised = false;  // Rank 0's stdin and stdout are a channel to the launcher.
-  bool doctor = false;      // The ranks only examine their hosts, and need no model.
+  ClusterOptions cluster;
+  std::string advertised_host;  // Where clients find a server that listens on every address.
+  bool supervised = false;      // Rank 0's stdin and stdout are a channel to the launcher.
+  bool doctor = false;          // The ranks only examine their hosts, and need no model.
 };
 
 }  // namespace lockstep

@@ -34,6 +34,7 @@ constexpr std::pair<const char*, const char*> kRivals[] = {
     {"--quantization", "--quantize"},
     {"--gpu-memory-utilization", "--memory-limit"},
     {"--kv-cache-memory-bytes", "--max-batch-total-tokens"},
+    {"--hostfile", "--hosts"},
     {"--enforce-eager", "--cuda-graphs"}};
 
 bool AreRivals(const Flag& a, const Flag& b) {
@@ -60,14 +61,14 @@ class Reader {
 
   absl::Status Read(const Environment& environment) {
     for (const Setting& setting : settings_) {
-      if (setting.flag->scope <= scope_) continue;
+      if (setting.flag->IsIn(scope_)) continue;
       return InvalidArgument(setting.origin, " is not a flag of this command; see --help");
     }
     RETURN_IF_ERROR(AddConfigFile());
     RETURN_IF_ERROR(FindModelInLists());
     AddVariables(environment);
     // A file or an environment made for `serve` does for the other commands too.
-    std::erase_if(settings_, [&](const Setting& setting) { return setting.flag->scope > scope_; });
+    std::erase_if(settings_, [&](const Setting& setting) { return !setting.flag->IsIn(scope_); });
 
     for (const Flag& flag : flags_) {
       ASSIGN_OR_RETURN(const std::vector<Setting> winners, Winners(flag));
@@ -156,7 +157,7 @@ class Reader {
   }
 
   void AddVariable(const Flag& flag, const Environment& environment) {
-    if (flag.scope > scope_ || Last(flag.name()) != nullptr) return;
+    if (!flag.IsIn(scope_) || Last(flag.name()) != nullptr) return;
     std::string empty_secret;
     for (const std::string& name : flag.variables) {
       // The launcher has read the others, and passed on what counts.
@@ -193,7 +194,8 @@ class Reader {
     if (flag.takes == Takes::kObject) return JoinMembers(winners);
     // As in most programs, the last value counts. But repeating a flag is how a list is forwarded,
     // and how keys and origins are commonly given.
-    const bool adds = flag.takes == Takes::kList && (supervised_ || !flag.variables.empty());
+    const bool adds = flag.takes == Takes::kEach ||
+                      (flag.takes == Takes::kList && (supervised_ || !flag.variables.empty()));
     return adds ? winners : std::vector{*last};
   }
 
@@ -234,7 +236,8 @@ class Reader {
         value = on ? "false" : "true";
       }
       ASSIGN_OR_RETURN(note, flag.set(value));
-      if (flag.support == Flag::Support::kEnforced && flag.scope != Scope::kModel && !flag.secret) {
+      if (flag.support == Flag::Support::kEnforced && flag.scope != Scope::kModel && !flag.secret &&
+          !flag.for_launcher) {
         // One word, so that mpirun cannot take a value for an argument of its own.
         launch_.worker_flags.push_back(absl::StrCat(flag.name(), "=", value));
         forwarded_bytes_ += launch_.worker_flags.back().size();
@@ -274,7 +277,15 @@ class Reader {
                       "--max-model-len ", *job.engine.max_model_len, "; make it the smaller");
     }
 
+    if (!job.cluster.hostfile.empty() && !job.cluster.hosts.empty()) {
+      return Conflict("--hostfile and --hosts both name the hosts; give only one");
+    }
+
     ListenOptions& listen = job.server.listen;
+    if (absl::StrContains(listen.host, ',')) {
+      return Conflict("--host is the one address to listen on; list the ranks' hosts in --hosts");
+    }
+    launch_.chose_listen_host = Given("--host");
     // Servers that were told apart by one port must not meet on the other.
     if (Given("--port") && !Given("--grpc-port")) listen.grpc_port = 0;
     if (Given("--grpc-port") && !Given("--port")) listen.http_port = 0;
@@ -303,6 +314,8 @@ class Reader {
   size_t forwarded_bytes_ = 0;
 };
 
+}  // namespace
+
 bool IsLoopback(const std::string& host) {
   if (in_addr address; inet_pton(AF_INET, host.c_str(), &address) == 1) {
     return ntohl(address.s_addr) >> 24 == IN_LOOPBACKNET;
@@ -310,14 +323,16 @@ bool IsLoopback(const std::string& host) {
   return host == "localhost" || host == "::1" || host == "[::1]";
 }
 
-}  // namespace
-
 absl::Status ReadLaunch(std::vector<Setting> command_line, const Environment& environment,
                         const Flags& flags, Scope scope, Launch& launch) {
   return Reader(std::move(command_line), flags, scope, launch).Read(environment);
 }
 
 void ExportVariables(const JobOptions& options) {
+  for (const std::string& variable : options.cluster.forwarded_variables) {
+    const size_t sign = variable.find('=');
+    if (sign != variable.npos) setenv(variable.substr(0, sign).c_str(), &variable[sign + 1], 1);
+  }
   if (!options.hub_cache.empty()) setenv("HF_HUB_CACHE", options.hub_cache.c_str(), 1);
   if (!options.hub_token.empty()) setenv("HF_TOKEN", options.hub_token.c_str(), 1);
   setenv(kKeysVariable, absl::StrJoin(options.server.listen.api_keys, "\n").c_str(), 1);

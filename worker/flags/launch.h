@@ -16,6 +16,7 @@ struct Launch {
   // The same options, for workers that read neither file nor variables. Secrets are left out.
   std::vector<std::string> worker_flags;
   std::vector<std::string> notes;  // About what was ignored, or taken to mean something else.
+  bool chose_listen_host = false;
 
   // A flag that the user gave under another name.
   struct Alias {
@@ -34,8 +35,11 @@ using Environment = std::function<const char*(const char* name)>;
 absl::Status ReadLaunch(std::vector<Setting> command_line, const Environment& environment,
                         const Flags& flags, Scope scope, Launch& launch);
 
-// Sets the variables by which this process and its workers get the hub's options and the keys.
+// Sets the variables by which this process and its workers get the hub's options, the keys, and
+// the values of -x.
 void ExportVariables(const JobOptions& options);
+
+bool IsLoopback(const std::string& host);
 
 // For once the job is known to fit, so that a refusal stays a single line.
 void LogNotes(const Launch& launch);

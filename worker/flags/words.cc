@@ -104,6 +104,9 @@ class Sorter {
         if (NextIsValue() && !IsKnown(words_.front())) values.push_back(Take());
         while (NextIsPlain()) values.push_back(Take());
         break;
+      case kEach:
+        if (!words_.empty()) values.push_back(Take());
+        break;
       case kOne:
       case kObject:  // The value may be -1.
         if (NextIsValue()) values.push_back(Take());

@@ -1,0 +1,25 @@
+// The mpirun or srun that starts a program as every rank of a layout.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "launcher/cluster/layout.h"
+#include "launcher/cluster/process.h"
+#include "worker/flags/job_options.h"
+
+namespace lockstep {
+
+// lockstep-worker, which stands beside this program. Every host must have it at this path.
+absl::StatusOr<std::string> WorkerPath();
+
+// Its stdin goes to rank 0. Variables are forwarded by name, so it holds none of their values.
+Invocation StartCommand(const Layout& layout, const ClusterOptions& options,
+                        const std::vector<std::string>& program);
+
+// Process::Start, with the way out if it fails.
+absl::StatusOr<Process> StartRanks(const Invocation& command);
+
+}  // namespace lockstep
