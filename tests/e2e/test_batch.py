@@ -129,6 +129,24 @@ def test_a_thousand_requests_killed_three_times_get_each_result_once(batch):
     wait_until(lambda: not any(map(is_alive, job)), "the killed job to end")
 
 
+def test_it_goes_on_by_itself_after_a_restart(batch):
+    lines = [request(i, max_tokens=32, ignore_eos=True) for i in range(300)]
+    job = batch(lines, "--max-restarts", 1, "--max-num-seqs", 4)
+    launcher = job.start()
+    job.wait_for_results(1)
+    os.kill(descendants(launcher.pid)[-1], signal.SIGKILL)
+    assert launcher.wait(TIMEOUT) == 0, job.log.read_text()
+    assert "restart 1 of 1" in job.log.read_text()
+    assert sorted(job.choices()) == list(range(300))
+
+
+def test_a_dry_run_writes_nothing(batch):
+    job = batch([request("a"), "bad"], "--dry-run")
+    result = job.run()
+    assert (result.returncode, job.output.exists()) == (0, False), result.stderr
+    assert "lockstep-worker" in result.stdout
+
+
 def test_every_kind_of_line_gets_its_result_once(batch):
     bad = {
         '{"custom_id": "cut", "url"': "invalid_json_line",
