@@ -58,6 +58,7 @@ int Main(int argc, char** argv) {
   GenerateOptions request;
   PlanOptions plan_options;
   BatchOptions batch_options;
+  bool doctor_json = false;
   Command chosen;
   std::map<std::string, Scope> job_commands;
   const auto add = [&](const char* name, Scope scope, const char* help, const Command& action) {
@@ -77,6 +78,11 @@ int Main(int argc, char** argv) {
       *add("plan", Scope::kServer, "Show where each rank's memory would go, from config.json alone",
            [&] { return Plan(launch, plan_options); }),
       plan_options);
+  add("doctor", Scope::kServer, "Check the hosts that a job would run on; MODEL is optional", [&] {
+    return Doctor(launch, doctor_json);
+  })->preparse_callback([&](size_t) {
+      launch.options.doctor = true;
+    })->add_flag("--json", doctor_json, "Print one JSON object");
   add("download", Scope::kModel, "Fetch a model into the cache, and print its folder",
       [&] { return Download(launch.options.source); });
   AddClientCommands(app, chosen);

@@ -5,6 +5,7 @@
 
 #include <glog/logging.h>
 
+#include "worker/backend/gpu_facts.h"
 #include "worker/base/status.h"
 #include "worker/checkpoint/checkpoint.h"
 #include "worker/cluster/host.h"
@@ -63,6 +64,8 @@ absl::StatusOr<int> CheckLaunch(const JobOptions& options) {
   if (options.engine.device != Device::kCpu) gpus = FindHostGpus();
   // The workers will refuse, and can say why there is no GPU.
   if (options.engine.device == Device::kCuda && gpus.empty()) return options.num_ranks.value_or(1);
+  // Likewise for MIG slices, of which CUDA shows a process only one.
+  if (options.num_ranks > 1 && !gpus.empty() && IsMigSlice(gpus[0].name)) return *options.num_ranks;
 
   ASSIGN_OR_RETURN(const Placement placement, Place(options, HostMachine(gpus)));
   if (!placement.draft.fits()) return Refusal(placement.draft, placement.suggestions);

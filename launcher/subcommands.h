@@ -28,6 +28,7 @@ struct BatchOptions {
 absl::Status Batch(const Launch& launch, const BatchOptions& options);
 absl::Status Run(Launch launch, const GenerateOptions& request);
 absl::Status Plan(const Launch& launch, const PlanOptions& options);
+absl::Status Doctor(const Launch& launch, bool json);
 absl::Status Download(const ModelSource& source);
 
 }  // namespace lockstep

@@ -37,13 +37,16 @@ class Judgement {
     for (const std::string& obstacle : examination.obstacles) {
       AddMessage(kError, "", obstacle, "put that right, and run lockstep doctor again");
     }
+    if (const std::string& id = examination.model_to_download; !id.empty()) {
+      Add(kWarning, "", id + " is not downloaded yet, so no host was searched for it",
+          StrCat("run lockstep download ", id, ", with a cache that all hosts share"));
+    }
     if (ranks_.empty()) return;
     JudgeVersions();
     JudgeClaims();
     for (const std::vector<RankFacts>& ranks : hosts_) JudgeLimits(ranks);
     for (const RankFacts& rank : ranks_) JudgeRank(rank);
     JudgeAllReduce();
-    std::ranges::stable_sort(findings_, {}, &Finding::severity);
   }
 
   const std::vector<Finding>& findings() const { return findings_; }
@@ -52,7 +55,10 @@ class Judgement {
   void Add(Finding::Severity severity, const std::string& host, const std::string& problem,
            const std::string& fix) {
     auto same = std::ranges::find(findings_, problem, &Finding::problem);
-    if (same == findings_.end()) same = findings_.insert(same, {severity, {}, problem, fix});
+    if (same == findings_.end()) {
+      same = findings_.insert(std::ranges::upper_bound(findings_, severity, {}, &Finding::severity),
+                              {severity, {}, problem, fix});
+    }
     if (!host.empty() && std::ranges::count(same->hosts, host) == 0) same->hosts.push_back(host);
   }
 
@@ -145,9 +151,9 @@ class Judgement {
     if (!gpu.error.empty()) {
       const bool is_missing = gpu.name.empty() && gpu.error.find("; ") == std::string::npos;
       if (is_missing && rank.rank > 0 && !gpu.claim.slurm_binding.empty()) return;  // Told above.
-      AddMessage(kError, host,
-                 is_missing ? StrCat("rank ", rank.rank, " has no GPU: ", gpu.error) : gpu.error,
-                 "start no more ranks on a host than nvidia-smi shows GPUs, or use --device cpu");
+      AddMessage(
+          kError, host, is_missing ? "a rank has no GPU: " + gpu.error : gpu.error,
+          "check that nvidia-smi shows a GPU for each of the host's ranks, or use --device cpu");
       return;
     }
     if (static_cast<double>(gpu.others_bytes) >
@@ -188,7 +194,7 @@ class Judgement {
     }
     std::vector<std::string> fixes;
     if (!gpu->claim.slurm_binding.empty()) {
-      fixes.push_back("use --gpus-per-node=N and --gpu-bind=none, not " + gpu->claim.slurm_binding);
+      fixes.push_back("ask Slurm for --gpus-per-node=N, not " + gpu->claim.slurm_binding);
     }
     if (!gpu->p2p_disabled && hosts_.size() < ranks_.size()) {
       fixes.emplace_back(

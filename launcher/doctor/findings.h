@@ -11,7 +11,8 @@
 namespace lockstep {
 
 struct Examination {
-  std::string model_folder;  // Empty if there is none to look for.
+  std::string model_folder;       // Empty if there is none to look for.
+  std::string model_to_download;  // A hub id, if the cache lacks some of it.
   // What the launcher ran into, each as "problem; way out".
   std::vector<std::string> obstacles;
   std::vector<RankFacts> ranks;  // Those that reported, in order.

@@ -105,22 +105,24 @@ std::string PeerTable(Ranks ranks) {
   return Table(rows) + "\n";
 }
 
-std::string AllReduceSummary(Ranks ranks) {
-  using enum AllReduceFacts::Outcome;
+std::string AllReduceSummary(const Examination& examination) {
+  const Ranks ranks = examination.ranks;
   const AllReduceFacts& first = ranks[0].all_reduce;
-  if (first.outcome == kSkipped) {
-    return ranks.size() == 1 ? "All-reduce: one rank needs none; try -np 2\n"
-                             : "All-reduce: not tried\n";
+  if (first.outcome == AllReduceFacts::Outcome::kSkipped) {
+    return ranks.size() == 1 && examination.obstacles.empty()
+               ? "All-reduce: one rank needs none; try -np 2\n"
+               : "All-reduce: not tried\n";
   }
-  if (std::ranges::any_of(ranks, [](auto& rank) { return rank.all_reduce.outcome != kCorrect; })) {
+  if (std::ranges::any_of(ranks, [](auto& rank) { return rank.all_reduce.went_wrong(); })) {
     return "All-reduce: failed\n";
   }
   std::vector<Row> rows;
   for (const auto& [num_tokens, bytes, seconds] : first.times) {
     rows.push_back({Count(num_tokens, "token"), FormatBytes(bytes),
                     seconds < 1e-3 ? absl::StrFormat("%5.1f us", seconds * 1e6)
-                                   : absl::StrFormat("%5.1f ms", seconds * 1e3),
-                    absl::StrFormat("%.2f GB/s", static_cast<double>(bytes) / seconds / 1e9)});
+                                   : absl::StrFormat("%5.1f ms", seconds * 1e3)});
+    if (num_tokens == 1) continue;  // Its time is all latency.
+    rows.back().push_back(absl::StrFormat("%.2f GB/s", static_cast<double>(bytes) / seconds / 1e9));
   }
   return StrCat("All-reduce: correct on ", ranks.size(), " ranks, over ", first.transport, "\n",
                 Table(rows));
@@ -142,7 +144,7 @@ std::string TextReport(const Examination& examination, std::span<const Finding> 
                     HostSummary(ranks[0], examination.model_folder), "\n", RankTable(ranks), "\n",
                     PeerTable(ranks));
   }
-  if (!examination.ranks.empty()) text += AllReduceSummary(examination.ranks) + "\n";
+  if (!examination.ranks.empty()) text += AllReduceSummary(examination) + "\n";
   for (const Finding& finding : findings) {
     absl::StrAppend(&text, Name(finding.severity), finding.hosts.empty() ? "" : " on ",
                     absl::StrJoin(finding.hosts, ", "), ": ", finding.problem,

@@ -99,7 +99,7 @@ TEST_F(TwoSockets, NoGroupOfRanksGetsMoreThreadsThanItHasCores) {
   std::mt19937 random(1);
   for (int trial = 0; trial < 100; ++trial) {
     std::vector<CpuSet> masks(4);
-    for (CpuSet& mask : masks) mask = random() & random() & 0xffff;
+    for (CpuSet& mask : masks) mask = random() & 0xffff;
     const std::vector<int> shares = ShareCores(topology_, masks);
     for (int group = 1; group < 16; ++group) {
       CpuSet cores;
@@ -199,9 +199,9 @@ TEST(TaskEnvironment, NamesTheOptionThatBindsGpus) {
   EXPECT_EQ(Task({per_task, {"SLURM_GPU_BIND", "none"}}).gpu_binding, "");
   EXPECT_EQ(Task({per_task, {"SLURM_TRES_BIND", "gres/gpu:none"}}).gpu_binding, "");
   EXPECT_EQ(Task({{"SLURM_GPU_BIND", "closest"}}).gpu_binding, "--gpu-bind=closest");
-  EXPECT_EQ(Task({{"SLURM_TRES_PER_TASK", "cpu=8"}}).gpu_binding, "");
-  EXPECT_EQ(Task({{"SLURM_TRES_PER_TASK", "gres/gpu=1"}}).gpu_binding,
-            "--tres-per-task=gres/gpu=1");
+  EXPECT_EQ(Task({{"SLURMD_TRES_BIND", "gpu:single:1"}}).gpu_binding, "--gpu-bind=single:1");
+  EXPECT_EQ(Task({{"SLURM_TRES_BIND", "gres/gpu:per_task:2"}}).gpu_binding, "--gpus-per-task=2");
+  EXPECT_EQ(Task({{"SLURM_TRES_BIND", "gres/nic:closest"}}).gpu_binding, "");
 }
 
 TEST(TaskEnvironment, KnowsWhoPinnedTheRank) {

@@ -113,7 +113,7 @@ TEST(Judge, WarnsOfWhatSlowsAJob) {
 
 TEST(Judge, AMissingGpuIsToldOnceWithItsCause) {
   EXPECT_THAT(FindingsIf([](RankFacts& r) { r.gpu = {.error = "none is visible"}; }, 3),
-              Only("error b: rank 3 has no GPU: none is visible", "--device cpu"));
+              Only("error b: a rank has no GPU: none is visible", "--device cpu"));
   EXPECT_THAT(FindingsIf([](RankFacts& r) { r.gpu = {.error = "it is old; upgrade"}; }, 2),
               ElementsAre("error b: it is old => upgrade"));
   const auto bound = [](RankFacts& r) {
@@ -161,7 +161,7 @@ TEST(Report, ShowsHostsThenTheAllReduceThenWhatIsWrong) {
   from 1       NVLink  -
 
 All-reduce: correct on 2 ranks, over NCCL
-  1 token     8.0 KiB   25.0 us  0.33 GB/s
+  1 token     8.0 KiB   25.0 us
   512 tokens  4.0 MiB    2.0 ms  2.10 GB/s
 
 error on a: a file is cut short

@@ -72,11 +72,20 @@ def test_any_number_of_ranks_gives_the_answer_of_one(on_one_rank, flag):
     assert answer == on_one_rank | {"logprobs": pytest.approx(on_one_rank["logprobs"], abs=2e-4)}
 
 
+def cores(pid=0):
+    lists = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    return len({Path(lists.format(cpu)).read_text() for cpu in os.sched_getaffinity(pid)})
+
+
 @pytest.mark.parametrize("program", [(WORKER,), (*MPIRUN, "-np", 2, WORKER)], ids=["alone", "mpi"])
 def test_workers_serve_without_the_launcher(serve, pb, on_one_rank, program):
     server = serve(MODEL, "--dtype", "float32", program=program)
     request = pb.GenerateRequest(messages=[{"role": "user", "content": "Hello"}], sampling=GREEDY)
     assert server.stub.Generate(request).token_ids == on_one_rank["token_ids"]
+    # mpirun has bound the ranks, as it does unless it is told not to.
+    pinned = [cores(rank["pid"]) == 1 < cores() for rank in server.endpoint["ranks"]]
+    warning = r"pinned to one core.*; give mpirun --bind-to none"
+    assert len(re.findall(warning, server.log)) == any(pinned)
 
 
 def test_a_request_is_the_same_alone_among_31_others_and_after_preemption(serve, pb):

@@ -12,6 +12,9 @@ struct GpuIdentity {
   std::string pci_address;  // As sysfs names it.
 };
 
+// By a name such as "NVIDIA A100-SXM4-40GB MIG 1g.5gb".
+inline bool IsMigSlice(const std::string& name) { return name.find(" MIG ") != std::string::npos; }
+
 // The GPU that one rank has found.
 struct GpuClaim {
   std::string uuid;  // Empty if it has none.

@@ -41,7 +41,7 @@ absl::Status CheckGpuClaims(std::span<const GpuClaim> claims) {
       return InvalidArgument(
           "rank ", rank, " finds no GPU, because Slurm's ", claim.slurm_binding,
           " hides each task's GPUs from the others, which also breaks NCCL; ask ",
-          "for --gpus-per-node=N and --gpu-bind=none instead");
+          "for --gpus-per-node=N instead, with no --gpu-bind");
     }
     if (claim.uuid.starts_with("MIG-")) {
       return InvalidArgument("rank ", rank, " has a MIG slice (", claim.uuid,

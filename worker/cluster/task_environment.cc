@@ -1,10 +1,12 @@
 #include "worker/cluster/task_environment.h"
 
 #include <cstdlib>
+#include <cstring>
 #include <iostream>
 
 #include <absl/strings/match.h>
 #include <absl/strings/numbers.h>
+#include <absl/strings/strip.h>
 #include <absl/time/clock.h>
 
 #include "worker/base/status.h"
@@ -12,26 +14,21 @@
 namespace lockstep {
 namespace {
 
-// Slurm has moved these options from variable to variable. A binding that is named wins over the
-// one that a count of GPUs for each task implies.
+// The options that bind GPUs all come down to a value such as "gpu:per_task:1", whose variable
+// depends on Slurm's version. A batch script has only the options' own variables.
 std::string GpuBinding(const std::function<const char*(const char*)>& variable) {
-  struct Option {
-    const char* variable;
-    const char* name;
-    bool covers_other_resources;
-  };
-  for (const Option option : {Option{"SLURM_GPU_BIND", "--gpu-bind", false},
-                              Option{"SLURM_TRES_BIND", "--tres-bind", true},
-                              Option{"SLURM_GPUS_PER_TASK", "--gpus-per-task", false},
-                              Option{"SLURM_TRES_PER_TASK", "--tres-per-task", true},
-                              Option{"SLURM_NTASKS_PER_GPU", "--ntasks-per-gpu", false}}) {
-    const absl::string_view value = absl::NullSafeStringView(variable(option.variable));
-    if (value.empty() || (option.covers_other_resources && !absl::StrContains(value, "gpu"))) {
-      continue;
+  absl::string_view binding = absl::NullSafeStringView(variable("SLURM_GPU_BIND"));
+  for (const char* name : {"SLURM_TRES_BIND", "SLURMD_TRES_BIND"}) {
+    const absl::string_view value = absl::NullSafeStringView(variable(name));
+    if (const size_t start = value.find("gpu:"); start != value.npos) {
+      binding = value.substr(start + std::strlen("gpu:"));
     }
-    return absl::EndsWith(value, "none") ? "" : absl::StrCat(option.name, "=", value);
   }
-  return "";
+  if (absl::EndsWith(binding, "none")) return "";
+  if (absl::ConsumePrefix(&binding, "per_task:")) return absl::StrCat("--gpus-per-task=", binding);
+  if (!binding.empty()) return absl::StrCat("--gpu-bind=", binding);
+  const char* count = variable("SLURM_GPUS_PER_TASK");
+  return count ? absl::StrCat("--gpus-per-task=", count) : "";
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <cstdlib>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -17,6 +18,7 @@
 #include "worker/checkpoint/checkpoint.h"
 #include "worker/cluster/host.h"
 #include "worker/cluster/host_topology.h"
+#include "worker/cluster/watchdog.h"
 #include "worker/doctor/all_reduce.h"
 #include "worker/doctor/facts.h"
 
@@ -27,6 +29,7 @@ namespace fs = std::filesystem;
 using Outcome = AllReduceFacts::Outcome;
 
 constexpr int kUsualHiddenSize = 4096;
+constexpr absl::Duration kGrace = absl::Seconds(5);
 
 // "Open MPI v4.1.4", without the rest of its banner.
 std::string MpiVersion() {
@@ -114,6 +117,11 @@ void Publish(const RankFacts& facts) { std::ignore = WriteAll(STDOUT_FILENO, Enc
 }  // namespace
 
 bool Examine(World& world, const EngineOptions& options, const fs::path& model_folder) {
+  // A driver, a file server or a collective may each block for ever. NCCL's waits end sooner.
+  const absl::Duration timeout = absl::Seconds(options.distributed_timeout_seconds);
+  const std::string who = absl::StrCat("rank ", world.rank(), " on ", HostName());
+  std::optional<Watchdog> stuck(std::in_place, timeout + kGrace,
+                                who + " is stuck on a driver, the model's files or another rank");
   const Seat seat = TakeSeat(world, options.device);
   const Topology topology = Topology::Read();
   RankFacts facts = {.rank = world.rank(),
@@ -140,9 +148,9 @@ bool Examine(World& world, const EngineOptions& options, const fs::path& model_f
   }
   facts.all_reduce.outcome = Outcome::kUnfinished;
   Publish(facts);
+  stuck.emplace(timeout + kGrace, who + " is stuck in the all-reduce");
   const absl::Status status =
-      TryAllReduce(world, gpu.get(), hidden_size,
-                   absl::Seconds(options.distributed_timeout_seconds), facts.all_reduce);
+      TryAllReduce(world, gpu.get(), hidden_size, timeout, facts.all_reduce);
   facts.all_reduce.outcome = status.ok() ? Outcome::kCorrect : Outcome::kFailed;
   facts.all_reduce.error = std::string(status.message());
   Publish(facts);

@@ -58,6 +58,8 @@ struct AllReduceTime {
 struct AllReduceFacts {
   enum class Outcome : uint8_t { kSkipped, kUnfinished, kFailed, kCorrect };
 
+  bool went_wrong() const { return outcome == Outcome::kUnfinished || outcome == Outcome::kFailed; }
+
   Outcome outcome = Outcome::kSkipped;
   std::string error;
   std::string transport;

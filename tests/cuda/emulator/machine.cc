@@ -46,6 +46,7 @@ std::vector<int> VisibleGpus(int num_gpus) {
     }
     if (gpu < 0 || gpu >= num_gpus) break;
     visible.push_back(gpu);
+    if (absl::StartsWith(entry, "MIG-")) break;  // A process gets only one slice.
   }
   return visible;
 }

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <utility>
 
-#include <absl/strings/match.h>
 #include <absl/strings/str_format.h>
 
 #include "kernels/cuda/step.h"
@@ -120,9 +119,8 @@ absl::StatusOr<GpuIdentity> IdentifyGpu() {
   RETURN_IF_ERROR(CheckDriver());
   cudaDeviceProp gpu;
   RETURN_IF_ERROR(ToStatus(cudaGetDeviceProperties(&gpu, 0), "describe the GPU"));
-  const bool is_mig = absl::StrContains(gpu.name, " MIG ");  // "NVIDIA A100-SXM4-40GB MIG 1g.5gb"
   return GpuIdentity{.name = gpu.name,
-                     .uuid = (is_mig ? "MIG-" : "GPU-") + UuidDigits(gpu.uuid),
+                     .uuid = (IsMigSlice(gpu.name) ? "MIG-" : "GPU-") + UuidDigits(gpu.uuid),
                      .pci_address = absl::StrFormat("%04x:%02x:%02x.0", gpu.pciDomainID,
                                                     gpu.pciBusID, gpu.pciDeviceID)};
 }
