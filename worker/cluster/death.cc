@@ -1,14 +1,18 @@
 #include "worker/cluster/death.h"
 
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
 #include <csignal>
+#include <cstdlib>
 #include <cstring>
+#include <filesystem>
 #include <fstream>
 
 #include <absl/strings/str_cat.h>
+#include <absl/time/clock.h>
 
 #include "worker/cluster/link.h"
 
@@ -63,6 +67,22 @@ void SendLastWordsTo(const std::vector<int>& sockets) {
 std::string DescribeSignal(int signal) {
   const bool crashed = std::ranges::count(kCrashes, signal) > 0;
   return absl::StrCat(crashed ? "crashed with SIG" : "was killed by SIG", sigabbrev_np(signal));
+}
+
+void DismissMpirun() {
+  const pid_t parent = getppid();
+  std::string name;
+  std::ifstream(absl::StrCat("/proc/", parent, "/comm")) >> name;
+  if (name != "mpirun" && name != "mpiexec" && name != "orted") return;
+  // It will not live to remove the job's temporary folder.
+  const std::filesystem::path folder(
+      std::string(absl::NullSafeStringView(std::getenv("OMPI_MCA_orte_jobfam_session_dir"))));
+  if (std::error_code ignored; folder.parent_path().filename().string().starts_with("ompi.")) {
+    remove_all(folder, ignored);
+  }
+  kill(parent, SIGTERM);
+  absl::SleepFor(absl::Milliseconds(100));
+  kill(parent, SIGTERM);  // For mpirun, only the second means that it is not to wait.
 }
 
 void OomWitness::Look() {

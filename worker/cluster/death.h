@@ -17,6 +17,10 @@ void SendLastWordsTo(const std::vector<int>& sockets);
 // "crashed with SIGSEGV"
 std::string DescribeSignal(int signal);
 
+// Ends this rank's parent, if that is mpirun or its daemon. Across a broken link they would wait
+// for each other until TCP gives up.
+void DismissMpirun();
+
 // Whether the kernel has lately killed a process of this host for want of memory.
 class OomWitness {
  public:

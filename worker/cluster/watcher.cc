@@ -46,14 +46,6 @@ std::string Namespace(const char* kind) {
   return absl::StrCat(HostName(), " ", boot, " ", id.string());
 }
 
-// mpirun's daemon on a host that is cut off would stay until TCP gives up, a quarter of an hour on.
-void DismissDaemon() {
-  const pid_t parent = getppid();
-  std::string name;
-  std::ifstream(absl::StrCat("/proc/", parent, "/comm")) >> name;
-  if (name == "orted") kill(parent, SIGTERM);
-}
-
 // By the peer's rank.
 absl::StatusOr<std::vector<UniqueFd>> Connect(World& world) {
   std::vector<UniqueFd> sockets(world.size());
@@ -253,8 +245,10 @@ void Watcher::Pronounce(const Verdict& verdict, absl::StatusCode code) {
   // First, so that no follower takes the silence that follows for a freeze.
   if (rank_ == 0) SendToAll({{Kind::kVerdict, verdict.frozen_rank}});
   if (rank_ == 0 || SpeaksForRankZero()) on_verdict_({code, verdict.line});
-  if (rank_ != 0) absl::SleepFor(kDeference);
-  if (verdict.frozen_rank == 0 && processes_[0].host != processes_[rank_].host) DismissDaemon();
+  const bool may_be_cut_off =
+      verdict.frozen_rank >= 0 && processes_[verdict.frozen_rank].host != processes_[rank_].host;
+  if (rank_ != 0 || may_be_cut_off) absl::SleepFor(kDeference);
+  if (may_be_cut_off) DismissMpirun();
   Exit(verdict.frozen_rank);
 }
 
