@@ -102,8 +102,13 @@ void Leader::Abort(absl::string_view reason) {
   if (server_) server_->Abort(absl::UnavailableError(reason));
 }
 
-void Leader::Withdraw() {
-  if (std::exchange(announced_, false)) unlink(options_.server.endpoint_file.c_str());
+// Only if the file lists this process: on another host, its path may name another job's.
+void Leader::Withdraw() const {
+  const std::filesystem::path file = options_.server.endpoint_file;
+  if (std::error_code ignored; !is_regular_file(file, ignored)) return;
+  const std::string own =
+      absl::StrCat("\"host\":", ToJsonLine(HostName()), ",\"pid\":", getpid(), ",");
+  if (absl::StrContains(ReadTextFile(file).value_or(""), own)) unlink(file.c_str());
 }
 
 absl::Status Leader::Announce(const Rank& rank) {
@@ -111,8 +116,7 @@ absl::Status Leader::Announce(const Rank& rank) {
   const Addresses addresses = {.grpc = DialAddress(options_, server_->grpc_port()),
                                .http = DialAddress(options_, server_->http_port())};
   if (const std::string& file = options_.server.endpoint_file; !file.empty()) {
-    const absl::MutexLock lock(&mutex_);
-    announced_ = true;
+    const absl::MutexLock lock(&mutex_);  // Not after Abort.
     RETURN_IF_ERROR(
         WriteFileAtomically(file, EndpointJson(addresses, listen, rank.all_ranks()), 0600));
   }

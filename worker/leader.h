@@ -32,12 +32,13 @@ class Leader {
   absl::Status Serve(Rank& rank);
 
   // For another thread, whatever the one in those two is doing: tells every client that the job has
-  // failed, and withdraws the endpoint file. The process must then exit.
+  // failed, and withdraws the endpoint file. The process must then exit. On a follower, which calls
+  // it if rank 0 is gone, only the file is left to deal with.
   void Abort(absl::string_view reason) ABSL_NO_THREAD_SAFETY_ANALYSIS;
 
  private:
   absl::Status Announce(const Rank& rank);
-  void Withdraw() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Withdraw() const;
   void ObeyOrders(int done_fd, Coordinator& coordinator) const;
 
   const JobOptions& options_;
@@ -45,7 +46,6 @@ class Leader {
 
   absl::Mutex mutex_;                  // Abort takes it for good.
   std::unique_ptr<ApiServer> server_;  // Set and reset under the mutex.
-  bool announced_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace lockstep

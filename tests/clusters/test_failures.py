@@ -187,6 +187,7 @@ def ranks_need_no_help_from_mpirun(folder, victim):
         job.end()
         assert job.log.count("lockstep-worker: ") == 1
         assert f"rank {victim} on {HOST} has been silent" in job.log
+        assert not job.endpoint_file.exists()
 
 
 def across_hosts(folder, harm, verdict):

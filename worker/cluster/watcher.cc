@@ -195,7 +195,7 @@ void Watcher::ReadFrom(int rank) {
   for (const Message& message : messages) Obey(rank, message);
   if (is_open) return;
   const bool out_of_memory = processes_[rank].is_near && oom_.SawAKill();
-  Pronounce(jury_.Departure(rank, out_of_memory ? "ran out of memory and was killed by the kernel"
+  Pronounce(jury_.Departure(rank, out_of_memory ? "was killed, most likely for lack of memory,"
                                                 : "was killed (SIGKILL, or a sudden exit)"));
 }
 
