@@ -169,13 +169,13 @@ absl::StatusOr<UniqueFd> Knock(const std::vector<std::string>& addresses,
         if (!door.HasSent(kGreetingBytes)) continue;
         if (chosen.empty() && door.BeganWith(invitation.greeting)) {
           door.Tell(Password{invitation.token, rank});
-          chosen.push_back(std::move(door));
+          chosen.emplace_back(std::move(door.socket));
         }
         door.socket = UniqueFd();
       }
     }
     for (; !chosen.empty() && in_time(); AwaitInput(chosen)) {
-      if (chosen[0].HasSent(kGreetingBytes + sizeof(kWelcome))) return std::move(chosen[0].socket);
+      if (chosen[0].HasSent(sizeof(kWelcome))) return std::move(chosen[0].socket);
     }
     std::this_thread::sleep_for(kPollTime);
   }
