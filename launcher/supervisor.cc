@@ -95,7 +95,8 @@ class Supervisor {
     } else if (const std::optional<Report> report = DecodeReport(line); !report) {
       ranks_.on_output ? ranks_.on_output(text) : Relay(text);
     } else if (!report->ok()) {
-      outcome_.status.Update(report->status());
+      // Ranks that are ended as they start up take each other's end for a failure.
+      if (outcome_.was_ready || !outcome_.was_told_to_end) outcome_.status.Update(report->status());
       EndWithin(kPatience);
     } else if (!std::exchange(outcome_.was_ready, true) && !outcome_.was_told_to_end) {
       for (const std::string& banner : banners_.Summaries()) LOG(WARNING) << "Open MPI: " << banner;
