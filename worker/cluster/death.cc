@@ -69,17 +69,19 @@ std::string DescribeSignal(int signal) {
   return absl::StrCat(crashed ? "crashed with SIG" : "was killed by SIG", sigabbrev_np(signal));
 }
 
-void DismissMpirun() {
-  const pid_t parent = getppid();
-  std::string name;
-  std::ifstream(absl::StrCat("/proc/", parent, "/comm")) >> name;
-  if (name != "mpirun" && name != "mpiexec" && name != "orted") return;
-  // It will not live to remove the job's temporary folder.
+void RemoveSessionFolder() {
   const std::filesystem::path folder(
       std::string(absl::NullSafeStringView(std::getenv("OMPI_MCA_orte_jobfam_session_dir"))));
   if (std::error_code ignored; folder.parent_path().filename().string().starts_with("ompi.")) {
     remove_all(folder, ignored);
   }
+}
+
+void DismissMpirun() {
+  const pid_t parent = getppid();
+  std::string name;
+  std::ifstream(absl::StrCat("/proc/", parent, "/comm")) >> name;
+  if (name != "mpirun" && name != "mpiexec" && name != "orted") return;
   kill(parent, SIGTERM);
   absl::SleepFor(absl::Milliseconds(100));
   kill(parent, SIGTERM);  // For mpirun, only the second means that it is not to wait.

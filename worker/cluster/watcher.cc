@@ -263,6 +263,7 @@ void Watcher::Exit(int frozen_rank) const {
   if (frozen_rank >= 0 && processes_[frozen_rank].is_near) {
     kill(processes_[frozen_rank].pid, SIGKILL);
   }
+  RemoveSessionFolder();
   std::_Exit(1);
 }
 
