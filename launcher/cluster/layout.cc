@@ -57,7 +57,9 @@ absl::Status Fill(Layout& layout, std::optional<int> wanted, absl::string_view s
                            num_slots, "; use -np ", num_slots, ", or ", way_out);
   }
   for (Layout::Host& host : layout.hosts) Locate(host);
-  std::ranges::stable_partition(layout.hosts, &Layout::Host::is_local);  // As mpirun would.
+  const auto own = std::ranges::find_if(layout.hosts, &Layout::Host::is_local);
+  if (own != layout.hosts.end())
+    std::rotate(layout.hosts.begin(), own, own + 1);  // As mpirun does.
   int left = wanted.value_or(num_slots);
   for (Layout::Host& host : layout.hosts) {
     host.num_ranks = std::min(host.num_ranks, left);

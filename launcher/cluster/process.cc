@@ -95,7 +95,10 @@ std::string Invocation::ShellText() const {
   if (!all.empty()) all.insert(all.begin(), "env");
   all.insert(all.end(), words.begin(), words.end());
   std::ranges::transform(all, all.begin(), ShellWord);
-  if (!file.empty()) all.push_back(absl::StrCat("3<<<$'", absl::CEscape(file), "'"));
+  if (!file.empty()) {  // A here-string may be a pipe, and mpirun reads its hostfile twice.
+    all.push_back(absl::StrCat(R"sh(3<"$(f=$(mktemp) && printf %b )sh",
+                               ShellWord(absl::CEscape(file)), R"sh( >"$f" && echo "$f")")sh"));
+  }
   return absl::StrJoin(all, " ");
 }
 

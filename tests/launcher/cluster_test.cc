@@ -41,11 +41,9 @@ TEST(Hostfile, EachExampleSaysWhatItsCommentsDo) {
 
 TEST(Hostfile, ReadsAsPeopleTypeIt) {
   const Hosts expected = {{"a", "", 2}, {"b", "", 1}};
-  for (const char* text :
-       {"\xEF\xBB\xBF"
-        "a slots=2\r\n\r\nb\r\n",
-        "a slots=2\rb", "a\nb\nA\n", "  a\tslots = 2 # two\n// none\nb#one", "a:2\nb:1",
-        "a max-slots=2\nb cpu=1", "a slots=1\nb\na Slots=1 max_slots=2"}) {
+  for (const char* text : {"\uFEFFa slots=2\r\n\r\nb\r\n", "a slots=2\rb", "a\nb\nA\n",
+                           "  a\tslots = 2 # two\n// none\nb#one", "a:2\nb:1",
+                           "a max-slots=2\nb cpu=1", "a slots=1\nb\na Slots=1 max_slots=2"}) {
     EXPECT_EQ(Read(text).value_or(Hosts()), expected) << text;
   }
   for (const char* list : {"a:2,b", "a,b,a", " a:2, b:1,", "a:2 b c:0"}) {
