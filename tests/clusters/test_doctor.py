@@ -169,7 +169,7 @@ def test_two_hosts_are_examined_and_reduce_together(two_hosts, tmp_path):
     report = report_of(two_hosts.run(LOCKSTEP, "doctor", MODEL, "--hostfile", hostfile, "--json"))
     assert errors(report) == []
     assert [rank["host"]["name"] == FAR for rank in report["ranks"]] == [False, True, True]
-    assert [outcome for outcome, _ in all_reduces(report)] == ["correct"] * 3
+    assert all_reduces(report) == [("correct", "MPI")] * 3
 
 
 def test_a_host_that_lacks_the_model_is_named(two_hosts):

@@ -18,6 +18,7 @@
 #include "worker/base/status.h"
 #include "worker/base/thread_pool.h"
 #include "worker/base/wait.h"
+#include "worker/cluster/host.h"
 #include "worker/plan/cpu_workspace.h"
 
 namespace lockstep {
@@ -103,10 +104,11 @@ absl::StatusOr<Arena> MapSharedMemory(World& world, int64_t bytes) {
   const bool sized = created && ftruncate(created.get(), bytes) == 0;
   const std::string path =
       world.AllGatherText(sized ? absl::StrCat("/proc/", getpid(), "/fd/", created.get()) : "")[0];
+  const bool is_near = world.AllGatherText(HostName())[0] == HostName();
 
   absl::StatusOr<Arena> memory = absl::UnavailableError("rank 0's memory is out of reach");
   std::error_code error;
-  if (absl::StrContains(std::filesystem::read_symlink(path, error).string(), name)) {
+  if (is_near && absl::StrContains(std::filesystem::read_symlink(path, error).string(), name)) {
     memory = Arena::Share(UniqueFd(open(path.c_str(), O_RDWR | O_CLOEXEC)).get(), bytes);
   }
   return world.Agree(std::move(memory));
