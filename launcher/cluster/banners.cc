@@ -11,9 +11,13 @@
 namespace lockstep {
 namespace {
 
-constexpr size_t kRuleSize = 74;
 constexpr size_t kMaxLines = 100;  // Beyond that, the first rule was someone else's.
 constexpr size_t kMaxNameSize = 24;
+
+// The short one is for a TCP connection that failed.
+bool IsRule(absl::string_view line) {
+  return (line.size() == 74 || line.size() == 60) && line.find_first_not_of('-') == line.npos;
+}
 
 // As in "Local host: gpu1".
 bool IsNamedValue(absl::string_view line) {
@@ -21,7 +25,10 @@ bool IsNamedValue(absl::string_view line) {
 }
 
 std::string Summarize(const std::vector<std::string>& lines) {
-  const auto first_end = std::ranges::find(lines, "");
+  if (lines.empty()) return "";
+  const auto first_end = std::find_if(lines.begin() + 1, lines.end(), [](const std::string& line) {
+    return line.empty() || IsNamedValue(line);
+  });
   std::string summary = absl::StrJoin(lines.begin(), first_end, " ") + " ";
   summary.resize(std::min(summary.find(". "), summary.size() - 1));
   if (summary.ends_with(':')) summary.pop_back();
@@ -35,7 +42,7 @@ std::string Summarize(const std::vector<std::string>& lines) {
 bool Banners::Take(absl::string_view line) {
   if (absl::StrContains(line, "plm:rsh: Warning: setpgid"))
     return true;  // It lost a harmless race.
-  if (line != std::string(kRuleSize, '-')) {
+  if (!IsRule(line)) {
     if (open_ && open_->size() == kMaxLines) open_.reset();
     if (open_) absl::RemoveExtraAsciiWhitespace(&open_->emplace_back(line));
     return open_.has_value();

@@ -132,6 +132,16 @@ TEST(Banners, BecomeOneLineEach) {
   EXPECT_THAT(banners.Summaries(), ElementsAre("It could not start (Node: a)"));
 }
 
+TEST(Banners, MayHaveShortRulesAndNoBlankLine) {
+  const std::string rule(60, '-');
+  Banners banners;
+  for (const std::string& line : std::vector<std::string>{
+           rule, "It could not", "connect:", "  Local host:    a", "Try again.", rule}) {
+    EXPECT_TRUE(banners.Take(line));
+  }
+  EXPECT_THAT(banners.Summaries(), ElementsAre("It could not connect (Local host: a)"));
+}
+
 TEST(Invocation, AShellReadsItsTextBack) {
   const Invocation invocation = {
       {"sh", "-c", R"(printf '%s|' "$A" "${HOME-unset}" "$@")", "-", "", "it's $a *", "b\nc"},
