@@ -116,6 +116,13 @@ absl::StatusOr<Layout> AllocatedLayout(const JobOptions& options) {
   RETURN_IF_ERROR(
       Fill(layout, options.num_ranks, "the allocation's GPUs are", "ask Slurm for more"));
 
+  // A script may have given us a part of its GPUs, and srun would list them all again.
+  const char* visible = std::getenv(kVisibleDevices);
+  if (on_gpus && visible && layout.is_local() && options.cluster.starter != Starter::kSrun) {
+    int& count = layout.hosts.front().num_ranks;
+    while (!options.num_ranks && count > 1 && VisibleDeviceFor(visible, count - 1).empty()) --count;
+    return layout;
+  }
   if (options.cluster.starter == Starter::kMpirun) return layout;
   if (on_gpus && !SrunCanShareGpus(layout)) {
     return InvalidArgument(

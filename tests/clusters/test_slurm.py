@@ -17,6 +17,7 @@ from tests.e2e.harness import LOCKSTEP, ROOT, WORKER, is_alive, lockstep, wait_u
 SCRIPTS = ROOT / "scripts" / "slurm"
 RUN = (LOCKSTEP, "run", MODEL, *ASK)
 LISTEN = "--host 0.0.0.0 --port 0 --endpoint-file lockstep-$SLURM_JOB_ID.json"
+SOME_GPUS = "CUDA_VISIBLE_DEVICES=GPU-b,GPU-c"
 WRAP = ("--output=lockstep-%j.log", "--wrap")
 REQUEST = {"method": "POST", "url": "/v1/completions", "body": HI}
 
@@ -57,6 +58,7 @@ def jobs(slurm, tmp_path_factory):
         "one node": ["--gpus-per-node=2", SCRIPTS / "serve-one-node.sbatch", endless],
         "two nodes": ["--gpus-per-node=2", SCRIPTS / "serve-nodes.sbatch", endless],
         "batch": ["-n2", SCRIPTS / "batch.sbatch", MODEL, "-i", "in.jsonl", "-o", "out.jsonl"],
+        "some GPUs": ["--gres=gpu:3", *WRAP, f"{SOME_GPUS} {LOCKSTEP} serve {MODEL} {LISTEN}"],
         "srun": ["-N2", *WRAP, f"srun --mpi=pmix {WORKER} {MODEL} {LISTEN}"],
         "mpirun": ["-N2", "-n2", *WRAP, f"mpirun --allow-run-as-root {WORKER} {MODEL} {LISTEN}"],
     }
@@ -77,6 +79,13 @@ def test_workers_serve_without_the_launcher(jobs, starter):
     job = jobs[starter].wait_until_ready()
     assert job.hosts == ["node1", "node2"]
     assert job.post("/v1/completions", HI).status == 200
+    job.cluster.run("scancel", job.id)
+
+
+def test_ranks_stay_on_the_gpus_that_a_script_has_picked(jobs):
+    job = jobs["some GPUs"].wait_until_ready()
+    lists = [environment_of(pid)["CUDA_VISIBLE_DEVICES"] for pid in job.pids]
+    assert lists == ["GPU-b,GPU-c"] * 2
     job.cluster.run("scancel", job.id)
 
 
