@@ -124,6 +124,9 @@ absl::StatusOr<Layout> AllocatedLayout(const JobOptions& options) {
     return layout;
   }
   if (options.cluster.starter == Starter::kMpirun) return layout;
+  // Its variables can outlive a job, as in a tmux that was started there, and srun would refuse.
+  const bool is_running = absl::StrContains(details, "JobState=RUNNING");
+  if (!is_running && layout.is_local() && options.cluster.starter == Starter::kAuto) return layout;
   if (on_gpus && !SrunCanShareGpus(layout)) {
     return InvalidArgument(
         "Slurm cannot give each rank all the GPUs of its node in this ",

@@ -102,6 +102,7 @@ def test_an_allocation_gives_the_answer_of_one_rank_or_an_explanation(
         + 2 * ["node2"],
         ("salloc", "-N2", "--gres=gpu:1", *no_pmix): ["node1", "node2"],
         ("srun", "-n1", "-w", "node2", "--gpus-per-task=2"): ["node2", "node2"],
+        ("env", "SLURM_JOB_ID=999", "SLURM_JOB_NODELIST=login"): ["login"],  # Of a job long over.
     }
     refusals = {
         ("srun", "-n2"): "srun has started lockstep 2 times",
