@@ -108,7 +108,7 @@ absl::Status Doctor(const Launch& launch, bool json) {
   ASSIGN_OR_RETURN(ranks.layout, Prepare(options, examination));
   if (!examination.model_folder.empty()) ranks.arguments.push_back(examination.model_folder);
   std::ranges::copy(launch.worker_flags, std::back_inserter(ranks.arguments));
-  if (options.cluster.dry_run) return PrintCommand(ranks, options.cluster);
+  if (options.cluster.dry_run) return PrintCommand(ranks, options);
 
   RETURN_IF_ERROR(Examine(std::move(ranks), options, examination));
   const std::vector<Finding> findings = Judge(examination);

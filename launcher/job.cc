@@ -165,7 +165,7 @@ absl::Status Serve(Launch launch) {
                                         file, " will hold"));
   }
   ASSIGN_OR_RETURN(Ranks ranks, Prepare(launch, std::move(layout)));
-  if (options.cluster.dry_run) return PrintCommand(ranks, options.cluster);
+  if (options.cluster.dry_run) return PrintCommand(ranks, options);
   const auto announce = [](const Addresses& addresses) { LOG(INFO) << ReadyLine(addresses); };
   return KeepRunning(std::move(ranks), options, announce, [] {});
 }
@@ -178,7 +178,7 @@ absl::Status WithPrivateJob(Launch launch,
   UseNewKey(options);
   SetFlag(launch.worker_flags, "--grpc-port", "0");  // And so HTTP's too.
   ASSIGN_OR_RETURN(Ranks ranks, Prepare(launch, std::move(layout)));
-  if (options.cluster.dry_run) return PrintCommand(ranks, options.cluster);
+  if (options.cluster.dry_run) return PrintCommand(ranks, options);
 
   absl::Status result = absl::CancelledError("interrupted");
   std::jthread thread;

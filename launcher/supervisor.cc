@@ -127,15 +127,19 @@ class Supervisor {
   int next_signal_ = Process::kEnd;
 };
 
-absl::StatusOr<Invocation> CommandOf(const Ranks& ranks, const ClusterOptions& options) {
+absl::StatusOr<Invocation> CommandOf(const Ranks& ranks, const JobOptions& options) {
   std::vector<std::string> program = ranks.arguments;
   ASSIGN_OR_RETURN(const std::string worker, WorkerPath());
   program.insert(program.begin(), worker);
-  return StartCommand(ranks.layout, options, program);
+  Invocation command = StartCommand(ranks.layout, options.cluster, program);
+  if (ranks.layout.starter == Starter::kMpirun && !ranks.layout.hosts.front().is_local) {
+    WatchDaemons(command, options.step_timeout_seconds);
+  }
+  return command;
 }
 
 absl::StatusOr<Outcome> StartAndSupervise(const Ranks& ranks, const JobOptions& options) {
-  ASSIGN_OR_RETURN(const Invocation command, CommandOf(ranks, options.cluster));
+  ASSIGN_OR_RETURN(const Invocation command, CommandOf(ranks, options));
   if (ranks.layout.starter == Starter::kMpirun) RETURN_IF_ERROR(CheckTemporaryFolder());
   const int orders_fd = OrdersFromSignals().read_end.get();
   const absl::Time deadline = absl::Now() + absl::Seconds(options.cluster.launch_timeout_seconds);
@@ -154,7 +158,7 @@ Outcome Supervise(const Ranks& ranks, const JobOptions& options) {
   return outcome.value_or(Outcome{.status = outcome.status()});
 }
 
-absl::Status PrintCommand(const Ranks& ranks, const ClusterOptions& options) {
+absl::Status PrintCommand(const Ranks& ranks, const JobOptions& options) {
   ASSIGN_OR_RETURN(const Invocation command, CommandOf(ranks, options));
   return Print(absl::StrCat(ranks.layout.Table(), command.ShellText(), "\n"));
 }

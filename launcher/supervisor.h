@@ -36,7 +36,7 @@ struct Outcome {
 Outcome Supervise(const Ranks& ranks, const JobOptions& options);
 
 // For --dry-run: prints the layout, and the command that Supervise would run.
-absl::Status PrintCommand(const Ranks& ranks, const ClusterOptions& options);
+absl::Status PrintCommand(const Ranks& ranks, const JobOptions& options);
 
 // For any thread.
 void StopJob();

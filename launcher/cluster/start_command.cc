@@ -43,22 +43,23 @@ void Unset(Invocation& command, std::initializer_list<const char*> prefixes) {
   for (const std::string& name : VariablesStartingWith(prefixes)) command.variables[name].reset();
 }
 
+void SetDefault(Invocation& command, const char* name, const std::string& value) {
+  if (!std::getenv(name)) command.variables[name] = value;
+}
+
 void SetMpiDefaults(Invocation& command, const Layout& layout) {
-  const auto set = [&](const char* name, const char* value) {
-    if (!std::getenv(name)) command.variables[name] = value;
-  };
   // MPI carries only small messages for us, and probing for fabrics doubles its start-up time.
-  set("OMPI_MCA_pml", "ob1");
+  SetDefault(command, "OMPI_MCA_pml", "ob1");
   // With TCP among these, each rank listens on all of its host's addresses.
-  set("OMPI_MCA_btl", layout.hosts.size() == 1 ? "self,vader" : "self,vader,tcp");
+  SetDefault(command, "OMPI_MCA_btl", layout.hosts.size() == 1 ? "self,vader" : "self,vader,tcp");
   // By default it keeps the job's description in files, and hangs if the disk is too full for them.
-  set("PMIX_MCA_gds", "hash");
+  SetDefault(command, "PMIX_MCA_gds", "hash");
   // Or gpu1.example.org would be handed to ssh as gpu1.
   const auto has_domain = [](const Layout::Host& host) {
     return absl::StrContains(host.name, '.');
   };
   if (!layout.is_local() && std::ranges::any_of(layout.hosts, has_domain)) {
-    set("OMPI_MCA_orte_keep_fqdn_hostnames", "1");
+    SetDefault(command, "OMPI_MCA_orte_keep_fqdn_hostnames", "1");
   }
 }
 
@@ -147,6 +148,15 @@ Invocation StartCommand(const Layout& layout, const ClusterOptions& options, con
     command.words.insert(command.words.end(), more->begin(), more->end());
   }
   return command;
+}
+
+// The kernels answer TCP's probes, so a process that is slow or suspended does not look lost.
+void WatchDaemons(Invocation& mpirun, int step_timeout_seconds) {
+  const int interval = std::max(step_timeout_seconds / 15, 1);
+  const int num_probes = std::max(step_timeout_seconds * 4 / 5 / interval, 2);
+  SetDefault(mpirun, "OMPI_MCA_oob_tcp_keepalive_time", absl::StrCat(interval));
+  SetDefault(mpirun, "OMPI_MCA_oob_tcp_keepalive_intvl", absl::StrCat(interval));
+  SetDefault(mpirun, "OMPI_MCA_oob_tcp_keepalive_probes", absl::StrCat(num_probes));
 }
 
 absl::StatusOr<Process> StartRanks(const Invocation& command) {

@@ -19,6 +19,10 @@ absl::StatusOr<std::string> WorkerPath();
 Invocation StartCommand(const Layout& layout, const ClusterOptions& options,
                         const std::vector<std::string>& program);
 
+// For an mpirun with no rank beside it to notice that its host is cut off. It and its daemons then
+// give each other up within the step deadline, but after any verdict of the ranks on each other.
+void WatchDaemons(Invocation& mpirun, int step_timeout_seconds);
+
 // Process::Start, with the way out if it fails.
 absl::StatusOr<Process> StartRanks(const Invocation& command);
 

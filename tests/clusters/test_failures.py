@@ -204,6 +204,18 @@ def across_hosts(folder, harm, verdict):
         job.assert_fails_with(verdict)
 
 
+def the_launcher_is_cut_off(folder):
+    flags = ("--hosts", f"{FAR}:2", "--step-timeout-seconds", DEADLINE)
+    env = {"OMPI_MCA_orte_tmpdir_base": str(folder)}  # A cut-off daemon leaves its folder.
+    with (
+        Cluster("with-two-hosts") as cluster,
+        serve(folder, MODEL, *flags, cluster=cluster, env=env) as job,
+    ):
+        job.wait_for("ready:")
+        cluster.run("ip", "link", "set", "near", "down")
+        job.assert_fails_with(FAR)
+
+
 def a_slow_step_finishes(folder):
     flags = ("-np", 2, "--max-num-batched-tokens", 200_000, "--step-timeout-seconds", DEADLINE)
     with serve(folder, roomy_model(folder), *flags) as job:
@@ -315,6 +327,7 @@ SCENARIOS = {
         harm=lambda cluster, _: cluster.run("ip", "link", "set", "near", "down"),
         verdict=f"rank 1 on {FAR} and rank 2 on {FAR} have been silent",
     ),
+    "the launcher is cut off": the_launcher_is_cut_off,
     "a slow step finishes": a_slow_step_finishes,
     "rest and suspension are no failure": rest_and_suspension_are_no_failure,
     "a stuck rank is named": a_stuck_rank_is_named,
