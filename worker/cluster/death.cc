@@ -72,8 +72,13 @@ std::string DescribeSignal(int signal) {
 void RemoveSessionFolder() {
   const std::filesystem::path folder(
       std::string(absl::NullSafeStringView(std::getenv("OMPI_MCA_orte_jobfam_session_dir"))));
-  if (std::error_code ignored; folder.parent_path().filename().string().starts_with("ompi.")) {
-    remove_all(folder, ignored);
+  if (!folder.parent_path().filename().string().starts_with("ompi.")) return;
+  // Other ranks and the daemon are removing it too, and remove_all stops at a file that is gone.
+  constexpr int kMaxTries = 10;
+  for (int i = 0; i < kMaxTries; ++i) {
+    std::error_code error;
+    remove_all(folder, error);
+    if (!error) return;
   }
 }
 
