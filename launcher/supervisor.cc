@@ -98,6 +98,10 @@ class Supervisor {
       // Ranks that are ended as they start up take each other's end for a failure.
       if (outcome_.was_ready || !outcome_.was_told_to_end) outcome_.status.Update(report->status());
       EndWithin(kPatience);
+      // Across hosts, mpirun is still aborting by then, and answers a gentler signal by crashing.
+      if (ranks_.layout.starter == Starter::kMpirun && !ranks_.layout.is_local()) {
+        next_signal_ = SIGKILL;
+      }
     } else if (!std::exchange(outcome_.was_ready, true) && !outcome_.was_told_to_end) {
       for (const std::string& banner : banners_.Summaries()) LOG(WARNING) << "Open MPI: " << banner;
       ranks_.on_ready(**report);

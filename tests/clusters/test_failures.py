@@ -202,6 +202,7 @@ def across_hosts(folder, harm, verdict):
             harm(cluster, job)
             assert_told(stream, verdict)
         job.assert_fails_with(verdict)
+        assert "Segmentation fault" not in job.log
 
 
 def the_launcher_is_cut_off(folder):
