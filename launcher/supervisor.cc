@@ -18,6 +18,8 @@
 #include "launcher/cluster/process.h"
 #include "launcher/cluster/start_command.h"
 #include "worker/base/status.h"
+#include "worker/cluster/host.h"
+#include "worker/cluster/jury.h"
 
 namespace lockstep {
 namespace {
@@ -37,11 +39,13 @@ class Supervisor {
 
   Outcome Run(int orders_fd) {
     while (!starter_.ended()) {
-      if (Process::Await(std::array{&starter_}, std::min(end_by_, form_by_), orders_fd)) {
+      if (Process::Await(std::array{&starter_}, std::min({end_by_, form_by_, next_beat_}),
+                         orders_fd)) {
         Obey(ReceiveOrder(orders_fd));
       }
       for (const auto& [text, is_error] : starter_.Read()) is_error ? OnLog(text) : OnOutput(text);
       if (absl::Now() >= form_by_) GiveUpWaiting();
+      if (absl::Now() >= next_beat_) MissBeat();
       if (absl::Now() >= end_by_) Escalate();
     }
     outcome_.died = !starter_.succeeded();
@@ -83,6 +87,19 @@ class Supervisor {
     Escalate();
   }
 
+  // Beats are counted and not timed, so that a job that was suspended as a whole has missed one.
+  void MissBeat() {
+    silence_ += deadlines_.heartbeat();
+    next_beat_ = absl::Now() + deadlines_.heartbeat();
+    if (silence_ < deadlines_.silence()) return;
+    next_beat_ = absl::InfiniteFuture();
+    const Layout::Host& host = ranks_.layout.hosts.front();
+    outcome_.status.Update(absl::UnavailableError(absl::StrCat(
+        "rank 0 on ", host.is_local ? HostName() : host.name, " has been silent for ",
+        absl::FormatDuration(silence_), ": stopped, frozen or cut off (--step-timeout-seconds)")));
+    Escalate();
+  }
+
   void OnLog(const std::string& line) {
     if (!banners_.Take(line)) Relay(line);
   }
@@ -92,6 +109,12 @@ class Supervisor {
     const std::string line = text.substr(std::min(text.find(kReportMarker), text.size())) + "\n";
     if (line == kWorldFormedLine) {
       form_by_ = absl::InfiniteFuture();
+    } else if (line == kAliveLine) {
+      silence_ = absl::ZeroDuration();
+      // Slurm suspends the ranks, but not a launcher on the login node.
+      if (ranks_.layout.is_local() || ranks_.layout.starter == Starter::kMpirun) {
+        next_beat_ = absl::Now() + deadlines_.heartbeat();
+      }
     } else if (const std::optional<Report> report = DecodeReport(line); !report) {
       ranks_.on_output ? ranks_.on_output(text) : Relay(text);
     } else if (!report->ok()) {
@@ -124,10 +147,14 @@ class Supervisor {
   const Ranks& ranks_;
   const JobOptions& options_;
 
+  const Deadlines deadlines_ = {.step = absl::Seconds(options_.step_timeout_seconds)};
+
   Banners banners_;
   Outcome outcome_;
   absl::Time form_by_;
   absl::Time end_by_ = absl::InfiniteFuture();
+  absl::Time next_beat_ = absl::InfiniteFuture();
+  absl::Duration silence_;
   int next_signal_ = Process::kEnd;
 };
 

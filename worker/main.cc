@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <iostream>
+#include <optional>
 
 #include <glog/logging.h>
 
@@ -102,6 +103,8 @@ int Main(int argc, char** argv) {
     if (!Examine(*world, options.engine, options.source.model)) std::_Exit(1);
     return 0;
   }
+  std::optional<LauncherHeartbeat> heartbeat;
+  if (options.supervised && world->size() == 1) heartbeat.emplace(DeadlinesOf(options).heartbeat());
   const HeapTrimmer trimmer;
   Leader leader(options);
   absl::StatusOr<std::unique_ptr<Watcher>> watcher = Watch(*world, launch, leader);

@@ -180,6 +180,16 @@ def kill(folder, victim, state, how=signal.SIGKILL, cause="was killed (SIGKILL")
         assert not any(map(Path.exists, segments))
 
 
+def the_only_rank_freezes(folder):
+    with serve(folder, MODEL, "--step-timeout-seconds", DEADLINE) as job:
+        job.wait_for("ready:")
+        time.sleep(DEADLINE)  # To be idle is not to be silent.
+        assert job.process.poll() is None
+        os.kill(job.pid(0), signal.SIGSTOP)
+        job.assert_fails_with(f"rank 0 on {HOST} has been silent")
+        assert not job.endpoint_file.exists()
+
+
 def ranks_need_no_help_from_mpirun(folder, victim):
     with serve_bare(folder, MODEL, "--step-timeout-seconds", DEADLINE) as job:
         job.wait_for("ready:")
@@ -323,6 +333,7 @@ def weights_differ(folder):
 SILENT = {"how": signal.SIGSTOP, "cause": "has been silent"}
 # Those that wait the longest come first.
 SCENARIOS = {
+    "the only rank freezes": the_only_rank_freezes,
     "the link is cut": partial(
         across_hosts,
         harm=lambda cluster, _: cluster.run("ip", "link", "set", "near", "down"),

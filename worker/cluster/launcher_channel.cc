@@ -49,6 +49,13 @@ std::string ReadyLine(const Addresses& addresses) {
   return absl::StrCat("ready: gRPC on ", addresses.grpc, " and HTTP on ", addresses.http);
 }
 
+LauncherHeartbeat::LauncherHeartbeat(absl::Duration period)
+    : thread_([this, period] {
+        while (WriteAll(STDOUT_FILENO, kAliveLine) &&
+               !done_.WaitForNotificationWithTimeout(period)) {
+        }
+      }) {}
+
 // The marker, a status code, a space and the escaped text.
 std::string EncodeReport(const Report& report) {
   const std::string text = report.ok() ? absl::StrCat(report->grpc, " ", report->http)

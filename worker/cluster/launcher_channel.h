@@ -6,9 +6,12 @@
 
 #include <optional>
 #include <string>
+#include <thread>
 
 #include <absl/status/statusor.h>
 #include <absl/strings/string_view.h>
+#include <absl/synchronization/notification.h>
+#include <absl/time/time.h>
 
 #include "worker/base/file.h"
 
@@ -46,6 +49,20 @@ inline constexpr char kReportMarker[] = "lockstep-report ";
 // Rank 0's first line. Every rank has started and joined, and from here on they watch each other;
 // until then, only the launcher can tell that one is missing.
 inline constexpr absl::string_view kWorldFormedLine = "lockstep-report formed\n";
+
+// The heartbeat of a job's only rank, which has no peer to watch it.
+inline constexpr absl::string_view kAliveLine = "lockstep-report alive\n";
+
+// Sends kAliveLine, from a thread of its own, for as long as it exists.
+class LauncherHeartbeat {
+ public:
+  explicit LauncherHeartbeat(absl::Duration period);
+  ~LauncherHeartbeat() { done_.Notify(); }
+
+ private:
+  absl::Notification done_;
+  std::jthread thread_;
+};
 
 // A line each: rank 0's addresses once the job is ready, or why it has failed. Any rank may report
 // a failure, since rank 0 may be the one that is gone; the first counts.
