@@ -1,6 +1,5 @@
 """Measures what the memory plan promises, on the CPU. Exits with 1 if a promise is broken."""
 
-import argparse
 import statistics
 import sys
 import time
@@ -15,6 +14,7 @@ from memory_loads import (
     process_bytes,
     random_request,
 )
+from promises import check_promises
 
 TINY_MODEL = ROOT / "tests/fixtures/models/llama3"
 
@@ -84,19 +84,5 @@ def prefix() -> bool:
     return bool(new >= 10 * repeated)
 
 
-def main() -> int:
-    benchmarks = {benchmark.__name__: benchmark for benchmark in (peak, soak, prefix)}
-    parser = argparse.ArgumentParser(prog="bench-memory", description=__doc__)
-    parser.add_argument("--only", choices=benchmarks)
-    only = parser.parse_args().only
-    broken = []
-    for name in [only] if only else benchmarks:
-        print(f"{name}: {benchmarks[name].__doc__}", flush=True)
-        if not benchmarks[name]():
-            broken.append(name)
-    print(f"broken: {', '.join(broken)}" if broken else "all promises hold")
-    return 1 if broken else 0
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(check_promises("bench-memory", __doc__, peak, soak, prefix))

@@ -1,6 +1,5 @@
 """Measures the tokenizer's CPU time on one core. Exits with 1 if a promise is broken."""
 
-import argparse
 import html
 import importlib
 import os
@@ -12,6 +11,8 @@ import sysconfig
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+
+from promises import check_promises
 
 ROOT = Path(__file__).resolve().parents[1]
 TOOL = Path(os.environ.get("LOCKSTEP_BUILD_DIR", ROOT / "build")) / "tests/bin/tokenizer_tool"
@@ -169,19 +170,5 @@ def linear() -> bool:
     return held
 
 
-def main() -> int:
-    benchmarks = {benchmark.__name__: benchmark for benchmark in (speed, linear)}
-    parser = argparse.ArgumentParser(prog="bench-tokenizer", description=__doc__)
-    parser.add_argument("--only", choices=benchmarks)
-    only = parser.parse_args().only
-    broken = []
-    for name in [only] if only else benchmarks:
-        print(f"{name}: {benchmarks[name].__doc__}", flush=True)
-        if not benchmarks[name]():
-            broken.append(name)
-    print(f"broken: {', '.join(broken)}" if broken else "all promises hold")
-    return 1 if broken else 0
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(check_promises("bench-tokenizer", __doc__, speed, linear))
