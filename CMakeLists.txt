@@ -1,5 +1,6 @@
 cmake_minimum_required(VERSION 3.25)
-project(lockstep VERSION 0.1.0 LANGUAGES C CXX)
+project(lockstep VERSION 0.1.0 LANGUAGES C CXX
+  DESCRIPTION "Tensor-parallel server for large language models")
 
 option(LOCKSTEP_BUILD_TESTS "Build the tests and the benchmarks" OFF)
 option(LOCKSTEP_FUZZ "Instrument everything for libFuzzer, as scripts/fuzz does" OFF)
@@ -21,6 +22,7 @@ add_dependencies(product lockstep)
 if(LOCKSTEP_HAS_CUDA)
   add_dependencies(product cuda_module)
 endif()
+include(cmake/Install.cmake)
 
 if(LOCKSTEP_BUILD_TESTS)
   enable_testing()

@@ -1,3 +1,4 @@
+find_program(PROTOC protoc REQUIRED)
 find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin REQUIRED)
 
 # Outside any folder named like one of ours, so that lint passes over the generated code.
@@ -12,15 +13,15 @@ list(TRANSFORM stubs REPLACE "cc$" h OUTPUT_VARIABLE stub_headers)
 
 add_custom_command(
   OUTPUT ${messages} ${message_headers} ${stubs} ${stub_headers}
-  COMMAND protobuf::protoc --cpp_out=${out} ${protos}
-  COMMAND protobuf::protoc --grpc_out=${out} --plugin=protoc-gen-grpc=${GRPC_CPP_PLUGIN}
+  COMMAND ${PROTOC} --cpp_out=${out} ${protos}
+  COMMAND ${PROTOC} --grpc_out=${out} --plugin=protoc-gen-grpc=${GRPC_CPP_PLUGIN}
           lockstep/v1/generate.proto
   DEPENDS ${protos}
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
   COMMENT "Generating C++ from the protos"
   VERBATIM)
 
-lockstep_library(proto SOURCES ${messages} ${stubs} PUBLIC protobuf::libprotobuf PkgConfig::grpc)
+lockstep_library(proto SOURCES ${messages} ${stubs} PUBLIC PkgConfig::grpc)
 target_include_directories(lockstep_proto SYSTEM PUBLIC ${out})
 # The stubs only forward to the library, and most are never called.
 set_source_files_properties(${stubs} PROPERTIES COMPILE_OPTIONS -O0)

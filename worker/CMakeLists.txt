@@ -10,7 +10,4 @@ lockstep_library(job_options SOURCES fetch_model.cc PUBLIC lockstep::flags PRIVA
 add_executable(lockstep-worker leader.cc main.cc same_job.cc)
 target_link_libraries(lockstep-worker
   PRIVATE lockstep::api lockstep::engine lockstep::examine lockstep::job_options
-          lockstep::mpi_world lockstep::watcher)
-set_source_files_properties(same_job.cc PROPERTIES
-  COMPILE_DEFINITIONS LOCKSTEP_VERSION="${PROJECT_VERSION}")
-set_target_properties(lockstep-worker PROPERTIES BUILD_RPATH $ORIGIN/../lib)  # For the CUDA module.
+          lockstep::mpi_world lockstep::version lockstep::watcher)

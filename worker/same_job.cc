@@ -16,6 +16,7 @@
 #include "worker/base/json.h"
 #include "worker/base/quote.h"
 #include "worker/base/status.h"
+#include "worker/base/version.h"
 #include "worker/checkpoint/weight_files.h"
 #include "worker/cluster/host.h"
 
@@ -148,7 +149,8 @@ absl::StatusOr<Facts> TensorFacts(const std::filesystem::path& folder) {
 }  // namespace
 
 absl::Status CheckSameVersion(World& world) {
-  return Compare(world, {{"lockstep's version", {LOCKSTEP_VERSION}}},
+  return Compare(world,
+                 {{"lockstep's version", {absl::StrCat(Release(), " at commit ", Commit())}}},
                  "install the same on every host");
 }
 

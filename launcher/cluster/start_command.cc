@@ -87,10 +87,16 @@ Invocation Directly(const Words& program) {
   return command;
 }
 
+// That of the Open MPI that the worker is linked to, which need not be on the PATH. Given its whole
+// path, mpirun looks for its daemons in the same place on other hosts.
+std::string MpirunProgram() {
+  return access(LOCKSTEP_MPIRUN, X_OK) == 0 ? LOCKSTEP_MPIRUN : "mpirun";
+}
+
 Invocation Mpirun(const Layout& layout, const ClusterOptions& options) {
   // Ranks divide the cores themselves; left alone, mpirun would pin each to a single one.
-  Invocation command = {{"mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none",
-                         "-np", absl::StrCat(layout.num_ranks())}};
+  Invocation command = {{MpirunProgram(), "--allow-run-as-root", "--oversubscribe", "--bind-to",
+                         "none", "-np", absl::StrCat(layout.num_ranks())}};
   if (layout.is_local()) {
     Unset(command, {"SLURM_"});               // Or it would spread the ranks over the allocation.
     command.variables.erase("SLURM_JOB_ID");  // The ranks read this one, and mpirun does not.

@@ -103,7 +103,7 @@ def measure(
     row: Row, model: str, bits: int, machine: Machine, peers: Peers, arguments: argparse.Namespace
 ) -> Result:
     result = Result(row.title, model, bits, row.target)
-    result.versions[OURS] = output(LOCKSTEP, "--version").split()[-1]
+    result.versions[OURS] = output(LOCKSTEP, "--version").split()[1]
     load = shrunk(row.loads[model]) if arguments.rehearse else row.loads[model]
     urls = dict(arguments.url) if (model, bits) == (arguments.model[0], arguments.bits[0]) else {}
     with ExitStack() as stack:

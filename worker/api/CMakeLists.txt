@@ -23,6 +23,4 @@ lockstep_library(api
           served_model.cc server.cc service.cc transcriber.cc work_pool.cc
   PUBLIC lockstep::chat_template lockstep::checkpoint lockstep::scheduler lockstep::text
          lockstep::transport
-  PRIVATE absl::random_random lockstep::proto PkgConfig::prometheus)
-set_source_files_properties(routes/routes.cc routes/tgi.cc PROPERTIES
-  COMPILE_DEFINITIONS LOCKSTEP_VERSION="${PROJECT_VERSION}")
+  PRIVATE absl::random_random lockstep::proto lockstep::version PkgConfig::prometheus)

@@ -34,6 +34,13 @@ absl::StatusOr<std::unique_ptr<Gpu>> OpenGpu() {
 
 }  // namespace
 
+absl::StatusOr<const CudaModule*> OpenCudaModule() {
+  void* module = dlopen(kCudaModule, RTLD_NOW);
+  void* functions = module ? dlsym(module, kCudaModuleSymbol) : nullptr;
+  if (functions == nullptr) return absl::UnimplementedError(dlerror());
+  return static_cast<const CudaModule*>(functions);
+}
+
 absl::StatusOr<const CudaModule*> LoadCudaModule() {
   if (const char* visible = std::getenv(kVisibleDevices); visible && *visible == '\0') {
     return absl::NotFoundError(absl::StrCat(kVisibleDevices, " names no GPU"));
@@ -44,14 +51,13 @@ absl::StatusOr<const CudaModule*> LoadCudaModule() {
         "this host has an NVIDIA GPU but no libcuda.so.1; install the driver, or give the "
         "container its GPUs");
   }
-  void* module = dlopen(kCudaModule, RTLD_NOW);
-  void* functions = module ? dlsym(module, kCudaModuleSymbol) : nullptr;
-  if (functions == nullptr) {
-    return absl::UnimplementedError(
-        absl::StrCat("this host has an NVIDIA driver, but the CUDA back end does not load (",
-                     dlerror(), "); install the CUDA toolkit and NCCL, and run scripts/build"));
-  }
-  return static_cast<const CudaModule*>(functions);
+  const absl::StatusOr<const CudaModule*> cuda = OpenCudaModule();
+  if (cuda.ok()) return cuda;
+  return absl::UnimplementedError(absl::StrCat(
+      "this host has an NVIDIA driver, but the CUDA back end does not load (",
+      cuda.status().message(),
+      "); install the CUDA toolkit and NCCL and run scripts/build, or have it fetch them with "
+      "LOCKSTEP_TOOLCHAIN=conda"));
 }
 
 bool MeansCpu(absl::StatusCode outcome) {

@@ -11,6 +11,10 @@
 
 namespace lockstep {
 
+// Needs no GPU and no driver. An error holds the loader's own words.
+absl::StatusOr<const CudaModule*> OpenCudaModule();
+
+// The same, if this rank may have a GPU.
 // kNotFound: there is no GPU for this rank. kUnimplemented: this installation cannot reach it.
 absl::StatusOr<const CudaModule*> LoadCudaModule();
 

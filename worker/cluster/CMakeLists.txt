@@ -5,7 +5,6 @@ lockstep_library(cluster
 
 # Apart, so that everything else links and runs without MPI.
 lockstep_library(mpi_world SOURCES mpi_world.cc PUBLIC lockstep::cluster PRIVATE MPI::MPI_C)
-target_compile_definitions(lockstep_mpi_world PRIVATE OMPI_SKIP_MPICXX)
 
 lockstep_library(watcher
   SOURCES death.cc jury.cc link.cc rendezvous.cc watcher.cc

@@ -10,6 +10,7 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <map>
 
 #include <absl/strings/str_cat.h>
 #include <absl/time/clock.h>
@@ -65,8 +66,17 @@ void SendLastWordsTo(const std::vector<int>& sockets) {
 }
 
 std::string DescribeSignal(int signal) {
+  // RHEL 8's glibc has no sigabbrev_np.
+  static const std::map<int, std::string> kSignalNames = {
+      {SIGABRT, "SIGABRT"}, {SIGBUS, "SIGBUS"},   {SIGFPE, "SIGFPE"},   {SIGHUP, "SIGHUP"},
+      {SIGILL, "SIGILL"},   {SIGINT, "SIGINT"},   {SIGKILL, "SIGKILL"}, {SIGQUIT, "SIGQUIT"},
+      {SIGSEGV, "SIGSEGV"}, {SIGSYS, "SIGSYS"},   {SIGTERM, "SIGTERM"}, {SIGUSR1, "SIGUSR1"},
+      {SIGUSR2, "SIGUSR2"}, {SIGXCPU, "SIGXCPU"}, {SIGXFSZ, "SIGXFSZ"}};
   const bool crashed = std::ranges::count(kCrashes, signal) > 0;
-  return absl::StrCat(crashed ? "crashed with SIG" : "was killed by SIG", sigabbrev_np(signal));
+  const auto named = kSignalNames.find(signal);
+  return absl::StrCat(
+      crashed ? "crashed with " : "was killed by ",
+      named != kSignalNames.end() ? named->second : absl::StrCat("signal ", signal));
 }
 
 void RemoveSessionFolder() {

@@ -5,6 +5,4 @@ target_compile_options(lockstep_doctor_facts PRIVATE -O0)  # It runs once, and t
 lockstep_library(examine
   SOURCES all_reduce.cc examine.cc
   PUBLIC lockstep::doctor_facts lockstep::device_choice
-  PRIVATE lockstep::checkpoint lockstep::cpu_backend MPI::MPI_C)
-set_source_files_properties(examine.cc PROPERTIES
-  COMPILE_DEFINITIONS "OMPI_SKIP_MPICXX;LOCKSTEP_VERSION=\"${PROJECT_VERSION}\"")
+  PRIVATE lockstep::checkpoint lockstep::cpu_backend lockstep::version MPI::MPI_C)

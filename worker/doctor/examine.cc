@@ -15,6 +15,7 @@
 #include "worker/backend/seating.h"
 #include "worker/base/file.h"
 #include "worker/base/status.h"
+#include "worker/base/version.h"
 #include "worker/checkpoint/checkpoint.h"
 #include "worker/cluster/host.h"
 #include "worker/cluster/host_topology.h"
@@ -42,7 +43,7 @@ std::string MpiVersion() {
 
 HostFacts ExamineHost(const Topology& topology) {
   HostFacts host = {.name = HostName(),
-                    .lockstep_version = LOCKSTEP_VERSION,
+                    .lockstep_version = Release(),
                     .mpi_version = MpiVersion(),
                     .num_cores = static_cast<int>(topology.CoresOf(topology.online).count()),
                     .num_numa_nodes = static_cast<int>(topology.NodesOf(topology.online).size())};

@@ -1,7 +1,7 @@
 lockstep_library(flags
   SOURCES command_line.cc config_file.cc enforced.cc flag.cc foreign.cc launch.cc setters.cc
-          speculation.cc words.cc
+          speculation.cc version_report.cc words.cc
   PUBLIC lockstep::hub lockstep::plan
-  PRIVATE CLI11::CLI11 yaml-cpp)
-target_compile_definitions(lockstep_flags PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
+  PRIVATE CLI11::CLI11 lockstep::device_choice lockstep::version MPI::MPI_C
+          yaml-cpp::yaml-cpp)
 target_compile_options(lockstep_flags PRIVATE -O0)  # It runs once, and takes long to optimize.

@@ -8,6 +8,7 @@
 #include <CLI/CLI.hpp>
 
 #include "worker/base/status.h"
+#include "worker/flags/version_report.h"
 #include "worker/flags/words.h"
 
 namespace lockstep {
@@ -79,7 +80,8 @@ std::optional<int> ParseCommand(CLI::App& app, CLI::App& command, std::optional<
 }
 
 void AddVersionFlag(CLI::App& app) {
-  app.set_version_flag("--version", "lockstep " LOCKSTEP_VERSION);
+  app.set_version_flag("--version", VersionReport,
+                       "Print the commit, the back ends and the libraries' versions");
 }
 
 }  // namespace

@@ -11,6 +11,7 @@
 #include "worker/api/routes/logprobs.h"
 #include "worker/api/routes/openai.h"
 #include "worker/api/routes/tgi.h"
+#include "worker/base/version.h"
 
 namespace lockstep {
 namespace {
@@ -128,7 +129,7 @@ std::vector<HttpRoute> HttpRoutes(Service& service) {
   const Handler info =
       Report(service, [&](const HttpCall&) { return JsonText(TgiInfo(service)).text(); });
   const Handler version = Report(service, [](const HttpCall&) {
-    return JsonText(JsonObject().Add("version", LOCKSTEP_VERSION)).text();
+    return JsonText(JsonObject().Add("version", Release())).text();
   });
   const Handler health = Report(service, [&](const HttpCall&) -> absl::StatusOr<absl::Cord> {
     RETURN_IF_ERROR(service.Availability());

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "worker/api/routes/logprobs.h"
+#include "worker/base/version.h"
 
 namespace lockstep {
 namespace {
@@ -186,7 +187,7 @@ JsonObject TgiInfo(const Service& service) {
       .Add("max_client_batch_size", policy.max_prompts)
       .Add("validation_workers", Service::kNumPoolThreads)
       .Add("router", "lockstep")
-      .Add("version", LOCKSTEP_VERSION)
+      .Add("version", Release())
       .Add("sha", nullptr)
       .Add("docker_label", nullptr);
 }

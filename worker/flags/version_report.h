@@ -1,0 +1,10 @@
+#pragma once
+
+#include <string>
+
+namespace lockstep {
+
+// What --version prints: the release, and then a line of "name: value" for each further fact.
+std::string VersionReport();
+
+}  // namespace lockstep
