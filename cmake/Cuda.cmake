@@ -19,7 +19,8 @@ endfunction()
 find_program(CMAKE_CUDA_COMPILER nvcc
   HINTS $ENV{CUDA_HOME}/bin PATHS /usr/local/cuda/bin VALIDATOR lockstep_nvcc_is_recent)
 if(NOT CMAKE_CUDA_COMPILER)
-  message(NOTICE "No nvcc of version 12.4 or newer was found: building for the CPU alone")
+  message(NOTICE "No nvcc of version 12.4 or newer was found: building for the CPU alone. For GPUs, "
+                 "set CUDA_HOME, or run LOCKSTEP_TOOLCHAIN=conda scripts/build")
   return()
 endif()
 

@@ -21,7 +21,7 @@ add_custom_command(
   COMMENT "Generating C++ from the protos"
   VERBATIM)
 
-lockstep_library(proto SOURCES ${messages} ${stubs} PUBLIC PkgConfig::grpc)
+lockstep_library(proto SOURCES ${messages} ${stubs} PUBLIC PkgConfig::grpc PkgConfig::protobuf)
 target_include_directories(lockstep_proto SYSTEM PUBLIC ${out})
 # The stubs only forward to the library, and most are never called.
 set_source_files_properties(${stubs} PROPERTIES COMPILE_OPTIONS -O0)

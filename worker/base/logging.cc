@@ -35,7 +35,7 @@ class StderrSink final : public google::LogSink {
 void StartLogging(const char* program) {
   google::InitGoogleLogging(program);
   for (int severity = 0; severity < google::NUM_SEVERITIES; ++severity) {
-    google::SetLogDestination(severity, "");
+    google::SetLogDestination(static_cast<google::LogSeverity>(severity), "");
   }
   google::SetStderrLogging(google::GLOG_FATAL);
   google::AddLogSink(new StderrSink);

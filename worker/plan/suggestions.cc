@@ -104,7 +104,7 @@ Knob QuantizationKnob(const ModelConfig& config, const EngineOptions& given) {
   // The two flags exclude each other, and --quantize's one word for 4 bits that does as well is
   // NF4.
   if (given.quantize && !words.empty()) {
-    words = {&*std::ranges::find(QuantizeWords(), Codes::kNf4, &QuantizationWord::codes)};
+    words.assign(1, &*std::ranges::find(QuantizeWords(), Codes::kNf4, &QuantizationWord::codes));
   }
   return {given.quantize ? "--quantize" : "--quantization", std::ssize(words),
           [=](EngineOptions& options, int64_t notch) {

@@ -5,7 +5,7 @@ lockstep_library(text
           word_cache.cc word_patterns.cc
   PUBLIC lockstep::base
   PRIVATE absl::fixed_array absl::function_ref PkgConfig::pcre2 PkgConfig::utf8proc
-          protobuf::libprotobuf simdjson::simdjson)
+          PkgConfig::protobuf simdjson::simdjson)
 
 lockstep_library(chat_template
   SOURCES chat_template.cc conversation.cc reply_call_scanner.cc reply_parser.cc template_traits.cc

@@ -48,7 +48,9 @@ enum PieceType { kNormal = 1, kUnknown = 2, kControl = 3, kUserDefined = 4 };
 // A protocol buffer, read without its schema.
 class Message {
  public:
-  bool Parse(const std::string& bytes) { return fields_.ParseFromString(bytes); }
+  bool Parse(std::string_view bytes) {
+    return fields_.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()));
+  }
 
   std::vector<const UnknownField*> All(int number, UnknownField::Type type) const {
     std::vector<const UnknownField*> found;
@@ -71,7 +73,7 @@ class Message {
 
   std::string Bytes(int number, const char* if_absent = "") const {
     const auto found = All(number, UnknownField::TYPE_LENGTH_DELIMITED);
-    return found.empty() ? if_absent : found.back()->length_delimited();
+    return found.empty() ? if_absent : std::string(found.back()->length_delimited());
   }
 
  private:

@@ -26,5 +26,5 @@ set_tests_properties(cuda_benchmark PROPERTIES
 set(descriptors ${PROJECT_BINARY_DIR}/tests/generate.binpb)
 set(api ${PROJECT_SOURCE_DIR}/proto/lockstep/v1/generate.proto)
 add_custom_command(OUTPUT ${descriptors} DEPENDS ${api}
-  COMMAND protobuf::protoc -I${PROJECT_SOURCE_DIR}/proto --descriptor_set_out=${descriptors} ${api})
+  COMMAND ${PROTOC} -I${PROJECT_SOURCE_DIR}/proto --descriptor_set_out=${descriptors} ${api})
 add_custom_target(api_descriptors ALL DEPENDS ${descriptors})

@@ -59,8 +59,12 @@ class BeastParser final : public RequestParser, http::basic_parser<true> {
     head_.is_http_1_0 = version == 10;
   }
 
+#if BOOST_VERSION >= 109000
+  void on_trailer_field_impl(http::field, Text, Text, Error&) override {}
+#endif
+
   void on_field_impl(http::field field, Text name, Text text, Error& error) override {
-    if (is_header_done()) return;  // A trailer.
+    if (is_header_done()) return;  // A trailer, in an older Boost.
     const absl::string_view value = View(text);
     switch (field) {
       case http::field::authorization:
