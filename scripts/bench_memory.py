@@ -5,7 +5,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from bench_server import ROOT, SMOLLM2, pb, plan, serve
+from cpu_server import ROOT, SMOLLM2, pb, plan, serve
 from memory_loads import (
     MIB,
     allowed_gap,

@@ -9,7 +9,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
-from bench_server import BUILD, LOCKSTEP, SMOLLM2, plan, serve
+from cpu_server import BUILD, LOCKSTEP, SMOLLM2, plan, serve
 from memory_loads import MIB, process_bytes
 
 FORMATS = ["none", "int8", "fp8", "int4", "nf4", "fp4"]

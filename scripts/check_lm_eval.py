@@ -15,7 +15,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import fmean
 
-from bench_server import SMOLLM2, serve
+from cpu_server import SMOLLM2, serve
 
 PASSAGE_WORDS, ENDING_WORDS, NUM_ENDINGS = 48, 6, 4
 
