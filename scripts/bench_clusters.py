@@ -16,9 +16,9 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
-LOCKSTEP = Path(os.environ.get("LOCKSTEP_BUILD_DIR", ROOT / "build"), "bin", "lockstep")
-MODEL = ROOT / "tests" / "fixtures" / "models" / "smollm2"
+from checkout import FIXTURES, LOCKSTEP
+
+MODEL = FIXTURES / "models/smollm2"
 ONE_HOST = ("-np", "2")
 TWO_HOSTS = ("--hosts", "10.77.0.1:1,10.77.0.2:1")  # Those of tests/clusters/with-two-hosts.
 LARGER = {"hidden_size": 1152, "intermediate_size": 4096, "num_hidden_layers": 16}

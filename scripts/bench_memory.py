@@ -5,7 +5,8 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from cpu_server import ROOT, SMOLLM2, pb, plan, serve
+from checkout import FIXTURES
+from cpu_server import SMOLLM2, pb, plan, serve
 from memory_loads import (
     MIB,
     allowed_gap,
@@ -16,7 +17,7 @@ from memory_loads import (
 )
 from promises import check_promises
 
-TINY_MODEL = ROOT / "tests/fixtures/models/llama3"
+TINY_MODEL = FIXTURES / "models/llama3"
 
 
 def peak() -> bool:

@@ -9,7 +9,8 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
-from cpu_server import BUILD, LOCKSTEP, SMOLLM2, plan, serve
+from checkout import LOCKSTEP, TEST_PROGRAMS
+from cpu_server import SMOLLM2, plan, serve
 from memory_loads import MIB, process_bytes
 
 FORMATS = ["none", "int8", "fp8", "int4", "nf4", "fp4"]
@@ -30,7 +31,7 @@ def quality(model: str, formats: list[str]) -> dict[str, Any]:
     if not Path(model).is_dir():
         folder = subprocess.check_output([LOCKSTEP, "download", model], text=True).strip()
     lines = subprocess.check_output(
-        [BUILD / "tests/bin/quality_benchmark", folder, str(NUM_WINDOWS), *formats],
+        [TEST_PROGRAMS / "quality_benchmark", folder, str(NUM_WINDOWS), *formats],
         input="".join(text for _, text in sorted(topics.items())),
         text=True,
     )

@@ -12,10 +12,10 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from checkout import ROOT, TEST_PROGRAMS
 from promises import check_promises
 
-ROOT = Path(__file__).resolve().parents[1]
-TOOL = Path(os.environ.get("LOCKSTEP_BUILD_DIR", ROOT / "build")) / "tests/bin/tokenizer_tool"
+TOOL = TEST_PROGRAMS / "tokenizer_tool"
 vocabularies = importlib.import_module("tests.text.vocabularies")
 
 PEER = "tokenizers==1.0.0"

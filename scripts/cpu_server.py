@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -14,10 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import grpc
+from checkout import LOCKSTEP, ROOT
 
-ROOT = Path(__file__).resolve().parents[1]
-BUILD = Path(os.environ.get("LOCKSTEP_BUILD_DIR", ROOT / "build"))
-LOCKSTEP = BUILD / "bin" / "lockstep"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 sys.path.append(str(ROOT / "proto"))

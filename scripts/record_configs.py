@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from record_fixtures import AUTO_MODEL, FIXTURES, load_config, write_json
+from checkout import FIXTURES
+from record_fixtures import AUTO_MODEL, load_config, write_json
 from tiny_models import Config
 
 

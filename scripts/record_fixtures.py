@@ -21,13 +21,13 @@ from typing import Any
 
 import torch
 import transformers
+from checkout import FIXTURES
 from safetensors.torch import save_file
 from tiny_models import BOS, END, EOS, MODELS, PAD, SPECIAL_TOKENS, Config, TinyModel
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 AUTO_MODEL: Any = transformers.AutoModelForCausalLM
 
-FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "fixtures"
 NUM_TOKENS = 100
 MIN_EFFECT = 0.1  # Every mistake that `mistakes` lists must move some logit this far.
 

@@ -12,16 +12,8 @@ from typing import Any
 
 import torch
 import transformers
-from record_fixtures import (
-    AUTO_MODEL,
-    FIXTURES,
-    byte_pairs,
-    load,
-    load_config,
-    randomize,
-    set_up,
-    write_json,
-)
+from checkout import FIXTURES
+from record_fixtures import AUTO_MODEL, byte_pairs, load, load_config, randomize, set_up, write_json
 from record_gpt2 import record_continuation
 from record_smollm2 import to_json
 

@@ -22,9 +22,10 @@ from typing import Any
 from unittest import mock
 
 import torch
+from checkout import FIXTURES
 from safetensors.torch import save_file
 
-FOLDER = Path(__file__).resolve().parent.parent / "tests" / "fixtures" / "pytorch"
+FOLDER = FIXTURES / "pytorch"
 WEIGHTS = "pytorch_model.bin"
 DTYPES = (
     "bfloat16 float16 float64 complex64 bool uint8 int8 int16 int32 int64 uint16 uint32 uint64"

@@ -16,10 +16,11 @@ from typing import Any
 import tokenizers
 import torch
 import transformers
+from checkout import FIXTURES
 from huggingface_hub import hf_hub_download
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-OUTPUT = Path(__file__).resolve().parent.parent / "tests" / "fixtures" / "smollm2_logprobs.json"
+OUTPUT = FIXTURES / "smollm2_logprobs.json"
 NUM_GREEDY_TOKENS = 32
 
 PROSE = """\

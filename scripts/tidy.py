@@ -14,7 +14,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+from checkout import ROOT
+
 CLANG_TIDY = "clang-tidy-22"  # Older ones also search system headers, and take three times as long.
 PASSES = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "lockstep-tidy"
 

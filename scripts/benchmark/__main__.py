@@ -14,10 +14,12 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from checkout import LOCKSTEP, ROOT
+
 from benchmark import chart, page
 from benchmark.machine import Machine
 from benchmark.peers import GGUF_TYPES, MODELS, Peers
-from benchmark.processes import LOCKSTEP, MACHINE_LIMITS, ROOT, Failure, output
+from benchmark.processes import MACHINE_LIMITS, Failure, output
 from benchmark.race import race
 from benchmark.results import OURS, Result
 from benchmark.rows import ROWS, Heat, Row, shrunk

@@ -9,9 +9,10 @@ from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
 
+from checkout import LOCKSTEP
+
 from benchmark.peers import Peers
 from benchmark.processes import (
-    LOCKSTEP,
     LOOPBACK,
     THREADS,
     Failure,

@@ -6,8 +6,10 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+from checkout import LOCKSTEP
+
 from benchmark.entrants import engine_flags
-from benchmark.processes import LOCKSTEP, MACHINE_LIMITS, THREADS, output
+from benchmark.processes import MACHINE_LIMITS, THREADS, output
 from benchmark.race import Yardstick
 from benchmark.work import Load, Shape, arithmetic_bound, bandwidth_bound
 

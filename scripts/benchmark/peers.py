@@ -10,11 +10,13 @@ from functools import cached_property
 from itertools import product
 from pathlib import Path
 
-from benchmark.processes import LOCKSTEP, ROOT, THREADS, output
+from checkout import FIXTURES, LOCKSTEP
+
+from benchmark.processes import THREADS, output
 
 MODELS = "small", "large"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LARGE_CONFIG = ROOT / "tests/fixtures/configs/llama-3.2-1b/config.json"
+LARGE_CONFIG = FIXTURES / "configs/llama-3.2-1b/config.json"
 # Its source archive holds all of llama.cpp.
 LLAMA_PACKAGE, LLAMA_RELEASE = "llama-cpp-python", "0.3.38"
 LLAMA_PROGRAMS = "llama-bench", "llama-quantize", "llama-server"

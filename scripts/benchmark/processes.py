@@ -11,13 +11,11 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO, Any
 
-ROOT = Path(__file__).resolve().parents[2]
-BUILD = Path(os.environ.get("LOCKSTEP_BUILD_DIR", ROOT / "build"))
-LOCKSTEP = BUILD / "bin" / "lockstep"
-MACHINE_LIMITS = BUILD / "tests" / "bin" / "machine_limits"
+from checkout import TEST_PROGRAMS
+
+MACHINE_LIMITS = TEST_PROGRAMS / "machine_limits"
 # Every program inherits these cores, and gets a thread for each.
 THREADS = len(os.sched_getaffinity(0))
 LOOPBACK = "127.0.0.1"

@@ -12,8 +12,10 @@ import time
 from functools import partial
 from pathlib import Path
 
+from checkout import BUILD
+
 from gpu_check import bundle, gpus, kernels
-from gpu_check.host import BUILD, MODULE, Host
+from gpu_check.host import MODULE, Host
 from gpu_check.runner import Step, Verdict, imported_late, run_steps, table
 
 BUDGET_SECONDS = 470  # The rest of the 8 minutes is for ending a last step that hangs.

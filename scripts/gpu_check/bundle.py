@@ -9,6 +9,8 @@ import tarfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from checkout import BUILD, EMULATED, LOCKSTEP, ROOT, WORKER
+
 from gpu_check import host, kernels
 
 NAME = "lockstep-gpu-check"
@@ -66,13 +68,14 @@ def _runtime(our_binaries: list[Path]) -> dict[Path, Path]:
 
 def _contents() -> dict[Path, Path]:
     """The source of each path in the bundle."""
-    binaries = [host.LOCKSTEP, host.WORKER, host.MODULE, *host.EMULATED.glob("*.so")]
+    binaries = [LOCKSTEP, WORKER, host.MODULE, *EMULATED.glob("*.so")]
     binaries += [*kernels.WRAPPERS, *kernels.TESTS, *kernels.BENCHMARK]
     if missing := [path for path in binaries if not path.exists()]:
         raise CannotPack(f"{missing[0]} is missing; run scripts/build --tests")
-    scripts = host.ROOT / "scripts"
+    scripts = ROOT / "scripts"
     sources = [
         scripts / "gpu-check",
+        scripts / "checkout.py",
         scripts / "record_fixtures.py",
         scripts / "tiny_models.py",
         *_files(scripts / "gpu_check"),
@@ -80,8 +83,8 @@ def _contents() -> dict[Path, Path]:
     for folder in host.TINY_MODEL, host.LARGE_MODEL, host.HUGE_MODEL, host.QUANTIZED_MODELS:
         sources += _files(folder)
     return (
-        {path.relative_to(host.ROOT): path for path in sources}
-        | {"build" / path.relative_to(host.BUILD): path for path in [*binaries, host.DESCRIPTORS]}
+        {path.relative_to(ROOT): path for path in sources}
+        | {"build" / path.relative_to(BUILD): path for path in [*binaries, host.DESCRIPTORS]}
         | {host.RUNTIME.name / name: path for name, path in _runtime(binaries).items()}
     )
 
@@ -94,8 +97,8 @@ def pack(archive: Path) -> None:
         for name, path in sorted(contents.items()):
             tar.add(path, NAME / name)
         tar.dereference = False  # The emulated driver's libraries must stay links to the module.
-        for link in host.EMULATED.glob("*.so.1"):
-            tar.add(link, Path(NAME, "build", link.relative_to(host.BUILD)))
+        for link in EMULATED.glob("*.so.1"):
+            tar.add(link, Path(NAME, "build", link.relative_to(BUILD)))
     size = archive.stat().st_size
     if size > MAX_BYTES:
         raise CannotPack(f"{archive} has {size / 2**20:.1f} MiB; the limit is {MAX_BYTES >> 20}")

@@ -8,26 +8,20 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from checkout import BUILD, EMULATED, FIXTURES, LOCKSTEP, ROOT, TEST_PROGRAMS
+
 Command = list[str | Path]
 
-ROOT = Path(__file__).resolve().parents[2]
 RUNTIME = ROOT / "runtime"  # Only a bundle has this: Open MPI, and the shared libraries.
 IN_BUNDLE = RUNTIME.is_dir()
 
-BUILD = ROOT / "build"
-if not IN_BUNDLE:
-    BUILD = Path(os.environ.get("LOCKSTEP_BUILD_DIR") or BUILD).resolve()
-LOCKSTEP = BUILD / "bin/lockstep"
-WORKER = BUILD / "bin/lockstep-worker"
 MODULE = BUILD / "lib/liblockstep_cuda.so"
-EMULATED = BUILD / "tests/emulated"
-TEST_PROGRAMS = BUILD / "tests/bin"
 DESCRIPTORS = BUILD / "tests/generate.binpb"
 
-LARGE_MODEL = ROOT / "tests/fixtures/configs/llama-3.1-8b"
-HUGE_MODEL = ROOT / "tests/fixtures/configs/gemma-3-27b-it"
-TINY_MODEL = ROOT / "tests/fixtures/models/llama3"
-QUANTIZED_MODELS = ROOT / "tests/fixtures/quantized"
+LARGE_MODEL = FIXTURES / "configs/llama-3.1-8b"
+HUGE_MODEL = FIXTURES / "configs/gemma-3-27b-it"
+TINY_MODEL = FIXTURES / "models/llama3"
+QUANTIZED_MODELS = FIXTURES / "quantized"
 
 
 @dataclass(frozen=True)

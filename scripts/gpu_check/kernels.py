@@ -5,7 +5,9 @@ import re
 import shutil
 from collections.abc import Iterator
 
-from gpu_check.host import TEST_PROGRAMS, Host
+from checkout import TEST_PROGRAMS
+
+from gpu_check.host import Host
 from gpu_check.runner import Row, Verdict, judge
 
 # Each program is built twice: for the GPU, and for the emulator.

@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Any
 
 import grpc
+from checkout import LOCKSTEP, WORKER
 from google.protobuf import descriptor_pb2, message_factory
 
-from gpu_check.host import DESCRIPTORS, LOCKSTEP, WORKER, Command, Host
+from gpu_check.host import DESCRIPTORS, Command, Host
 
 # Descriptors, unlike generated code, suit whichever version of protobuf the host has.
 MESSAGES = message_factory.GetMessages(

@@ -5,7 +5,9 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from gpu_check.host import LARGE_MODEL, LOCKSTEP, TINY_MODEL, Command, Host
+from checkout import LOCKSTEP
+
+from gpu_check.host import LARGE_MODEL, TINY_MODEL, Command, Host
 from gpu_check.runner import Row, failure, judge
 from gpu_check.server import SMALL_JOB, Client, serve
 

@@ -4,7 +4,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from gpu_check.host import HUGE_MODEL, LARGE_MODEL, LOCKSTEP, TINY_MODEL, Command, Host
+from checkout import LOCKSTEP
+
+from gpu_check.host import HUGE_MODEL, LARGE_MODEL, TINY_MODEL, Command, Host
 from gpu_check.runner import Row, Verdict, judge
 from gpu_check.server import SMALL_JOB, NoFp8, serve
 from gpu_check.serving import has_speed_targets

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import record_fixtures as fixtures
 import torch
-from record_fixtures import FIXTURES
+from checkout import FIXTURES
 from safetensors.torch import load_file, save_file
 from tiny_models import BOS, Config
 

@@ -1,7 +1,6 @@
 """The parts of scripts/bench that need no server: verdicts, bounds, turns and the page."""
 
 import json
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -9,10 +8,11 @@ from benchmark import chart, page
 from benchmark.race import Sample, race, survivors
 from benchmark.results import OURS, Result, Target
 from benchmark.work import Load, Shape, arithmetic_bound, bandwidth_bound
+from checkout import FIXTURES
 
 EITHER = Target(ratio=1.5, share=0.75)
 TITLES = ["Decode", "Prefill"]
-LLAMA_1B = Path(__file__).parents[1] / "fixtures/configs/llama-3.2-1b/config.json"
+LLAMA_1B = FIXTURES / "configs/llama-3.2-1b/config.json"
 
 
 def result(ours, rivals=None, target=EITHER, title="Decode", bits=16, **rest):

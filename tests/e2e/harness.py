@@ -8,12 +8,8 @@ import time
 from pathlib import Path
 
 import grpc
+from checkout import BUILD, EMULATED, FIXTURES, LOCKSTEP, ROOT, WORKER  # noqa: F401
 
-ROOT = Path(__file__).resolve().parents[2]
-BUILD = Path(os.environ.get("LOCKSTEP_BUILD_DIR", ROOT / "build")).resolve()
-LOCKSTEP = BUILD / "bin" / "lockstep"
-WORKER = BUILD / "bin" / "lockstep-worker"
-FIXTURES = ROOT / "tests" / "fixtures"
 MODELS = FIXTURES / "models"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

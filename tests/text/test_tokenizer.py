@@ -3,20 +3,19 @@
 import functools
 import itertools
 import json
-import os
 import random
 import subprocess
 import unicodedata
 from pathlib import Path
 
 import pytest
+from checkout import ROOT, TEST_PROGRAMS
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from tokenizers.decoders import Fuse
 
 from tests.text import vocabularies
 
-ROOT = Path(__file__).parents[2]
-TOOL = Path(os.environ.get("LOCKSTEP_BUILD_DIR", ROOT / "build")) / "tests/bin/tokenizer_tool"
+TOOL = TEST_PROGRAMS / "tokenizer_tool"
 
 PROSE = [
     "",

@@ -7,10 +7,11 @@ import subprocess
 import time
 from pathlib import Path
 
+from checkout import TEST_PROGRAMS
+
 from tests.checkpoint.hub.mock_hub import REPO, blob_hash
 
-BUILD_DIR = Path(os.environ.get("LOCKSTEP_BUILD_DIR", Path(__file__).parents[3] / "build"))
-PROGRAM = BUILD_DIR.resolve() / "tests/bin/locate_model"
+PROGRAM = TEST_PROGRAMS / "locate_model"
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"

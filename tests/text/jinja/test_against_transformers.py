@@ -15,6 +15,7 @@ from pathlib import Path
 import jinja2
 import pytest
 import tokenizers
+from checkout import BUILD
 from transformers import PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
@@ -22,7 +23,6 @@ from tests.text.jinja import conversations, random_templates
 from tests.text.jinja.conversations import OPENAI_REQUESTS, REQUESTS
 from tests.text.jinja.language_cases import REFUSED, RENDERED, VARIABLES
 
-BUILD = Path(os.environ.get("LOCKSTEP_BUILD_DIR", Path(__file__).parents[3] / "build"))
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "lockstep-tests"
 TRL_VERSION = "1.20.0"
 SMOLLM2 = "https://huggingface.co/HuggingFaceTB/SmolLM2-135M-Instruct/resolve/main"
