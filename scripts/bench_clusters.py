@@ -17,24 +17,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from checkout import FIXTURES, LOCKSTEP
+from process_tree import descendants, is_alive
 
 MODEL = FIXTURES / "models/smollm2"
 ONE_HOST = ("-np", "2")
 TWO_HOSTS = ("--hosts", "10.77.0.1:1,10.77.0.2:1")  # Those of tests/clusters/with-two-hosts.
 LARGER = {"hidden_size": 1152, "intermediate_size": 4096, "num_hidden_layers": 16}
 GIVE_UP_SECONDS = 60
-
-
-def is_alive(pid: int) -> bool:
-    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    return False
-
-
-def descendants(pid: int) -> list[int]:
-    files = Path(f"/proc/{pid}/task").glob("*/children")
-    children = [int(child) for file in files for child in file.read_text().split()]
-    return children + [later for child in children for later in descendants(child)]
 
 
 def cpu_seconds(pid: int) -> float:

@@ -5,10 +5,10 @@ import os
 import signal
 import subprocess
 import time
-from pathlib import Path
 
 import grpc
 from checkout import BUILD, EMULATED, FIXTURES, LOCKSTEP, ROOT, WORKER  # noqa: F401
+from process_tree import descendants, is_alive  # noqa: F401
 
 MODELS = FIXTURES / "models"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,21 +36,6 @@ def wait_until(condition, what):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.01)
     return result
-
-
-def is_alive(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return False
-
-
-def descendants(pid):
-    found = []
-    for children in Path(f"/proc/{pid}/task").glob("*/children"):
-        for child in map(int, children.read_text().split()):
-            found += [child, *descendants(child)]
-    return found
 
 
 class Server:
