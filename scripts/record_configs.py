@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from checkout import FIXTURES
-from record_fixtures import AUTO_MODEL, load_config, write_json
+from random_models import AUTO_MODEL, load_config, write_json
 from tiny_models import Config
 
 

@@ -13,7 +13,7 @@ import torch
 import transformers
 from checkout import FIXTURES
 from huggingface_hub import hf_hub_download
-from record_fixtures import load
+from random_models import load
 from record_smollm2 import CODE, PROSE, greedy_answer, next_token_logprobs, to_json
 
 MODEL = "openai-community/gpt2"

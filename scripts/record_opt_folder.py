@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import transformers
 from checkout import FIXTURES
-from record_fixtures import AUTO_MODEL, byte_pairs, load, load_config, randomize, set_up, write_json
+from random_models import AUTO_MODEL, byte_pairs, load, load_config, randomize, set_up, write_json
 from record_gpt2 import record_continuation
 from record_smollm2 import to_json
 

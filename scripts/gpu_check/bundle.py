@@ -76,7 +76,7 @@ def _contents() -> dict[Path, Path]:
     sources = [
         scripts / "gpu-check",
         scripts / "checkout.py",
-        scripts / "record_fixtures.py",
+        scripts / "random_models.py",
         scripts / "tiny_models.py",
         *_files(scripts / "gpu_check"),
     ]

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-import record_fixtures as fixtures
+import random_models
 from tiny_models import SPECIAL_TOKENS
 
 from gpu_check.families import NUM_TOP, Mode, Model
@@ -85,7 +85,7 @@ def _compare(check: str, case: Case, alone: Future[list[Any]], drawn: Future[lis
 
 
 def check(host: Host) -> Iterator[Row]:
-    fixtures.set_up(num_threads=1)
+    random_models.set_up(num_threads=1)
     draw = random.Random(0)
     # On a GPU the context crosses several splits of attention.
     name, count, context = ("llama3", 5, 128) if host.emulated else ("wide", 20, 1536)

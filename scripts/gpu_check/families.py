@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import record_fixtures as fixtures
+import random_models
 import torch
 from tiny_models import MODELS, SPECIAL_TOKENS, TinyModel, opt_sizes, sizes
 
@@ -60,10 +60,10 @@ class Model:
         self.folder = Path(name).resolve()
         self.folder.mkdir()
         torch.manual_seed(zlib.crc32(b"gpu " + name.encode()))
-        fixtures.save_model(self.folder, _with_room((MODELS | WIDE_MODELS)[name]))
-        fixtures.write_text_files(self.folder)
-        self._float32 = fixtures.load(self.folder)
-        self._bfloat16 = fixtures.load(self.folder, dtype=torch.bfloat16)
+        random_models.save_model(self.folder, _with_room((MODELS | WIDE_MODELS)[name]))
+        random_models.write_text_files(self.folder)
+        self._float32 = random_models.load(self.folder)
+        self._bfloat16 = random_models.load(self.folder, dtype=torch.bfloat16)
 
     def compare(self, answers: list[Any], mode: Mode) -> Outcome:
         exact = _logprobs_of(self._float32, answers)
@@ -125,7 +125,7 @@ def _ask(host: Host, model: Model, flags: Command, num_ranks: int = 1) -> list[A
 
 
 def on_one_rank(host: Host) -> Iterator[Row]:
-    fixtures.set_up(num_threads=1 if host.emulated else 4)
+    random_models.set_up(num_threads=1 if host.emulated else 4)
     modes = [Mode(float32, eager) for float32 in (True, False) for eager in (False, True)]
     names = [*MODELS, *([] if host.emulated else WIDE_MODELS)]
     with ThreadPoolExecutor(min(MAX_JOBS_AT_ONCE, len(os.sched_getaffinity(0)))) as pool:
@@ -143,7 +143,7 @@ def on_one_rank(host: Host) -> Iterator[Row]:
 
 
 def on_two_ranks(host: Host) -> Iterator[Row]:
-    fixtures.set_up(num_threads=1)
+    random_models.set_up(num_threads=1)
     # Heads that divide evenly, heads that do not, one KV head for both ranks, and a projected
     # embedding with biases to be added once.
     for name, mode in (

@@ -37,7 +37,7 @@ import argparse
 import importlib
 
 import torch
-from record_fixtures import set_up
+from random_models import set_up
 
 from record_quantized.fixture import record
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 from bitsandbytes.backends.default.ops import _dequantize_4bit_compute
 from bitsandbytes.functional import QuantState, dequantize_4bit, int8_vectorwise_dequant
-from record_fixtures import AUTO_MODEL
+from random_models import AUTO_MODEL
 from tiny_models import Config
 
 from record_quantized.fixture import Decoded, Recipe, Tensors, modules_with

@@ -10,7 +10,7 @@ from compressed_tensors.quantization import QuantizationConfig
 from datasets import Dataset
 from llmcompressor import oneshot
 from llmcompressor.modifiers.quantization import QuantizationModifier
-from record_fixtures import AUTO_MODEL
+from random_models import AUTO_MODEL
 from tiny_models import MODELS, Config
 
 from record_quantized.fixture import Decoded, Recipe, Tensors, modules_with, quantization_config

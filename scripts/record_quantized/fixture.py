@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Protocol
 
-import record_fixtures as fixtures
+import random_models
 import torch
 from checkout import FIXTURES
 from safetensors.torch import load_file, save_file
@@ -96,7 +96,7 @@ def write_float_twin(twin: Path, folder: Path, decoded: dict[str, Decoded]) -> N
     twin.mkdir()
     config = json.loads((folder / "config.json").read_text())
     del config["quantization_config"]
-    fixtures.write_json(twin / "config.json", config)
+    random_models.write_json(twin / "config.json", config)
     packed = tuple(f"{module}." for module in decoded)
     tensors = {
         name: tensor
@@ -111,7 +111,7 @@ def write_float_twin(twin: Path, folder: Path, decoded: dict[str, Decoded]) -> N
 
 
 def run(folder: Path, token_ids: torch.Tensor, dtype: torch.dtype = torch.float32) -> Any:
-    model, report = fixtures.AUTO_MODEL.from_pretrained(
+    model, report = random_models.AUTO_MODEL.from_pretrained(
         folder, dtype=dtype, attn_implementation="eager", output_loading_info=True
     )
     assert not any(report.values()), report

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import transformers
-from record_fixtures import AUTO_MODEL
+from random_models import AUTO_MODEL
 from tiny_models import Config
 from transformers.integrations import finegrained_fp8
 

@@ -5,7 +5,7 @@ from contextlib import chdir
 from pathlib import Path
 
 import torch
-from record_fixtures import load_config
+from random_models import load_config
 from tiny_models import Config
 
 from record_quantized.fixture import Decoded, Recipe, Tensors, modules_with

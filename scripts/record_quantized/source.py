@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import record_fixtures as fixtures
+import random_models
 import torch
 from tiny_models import BOS, EOS, PAD, SPECIAL_TOKENS, Config, gpt2_sizes, opt_sizes, sizes
 from tokenizers import Tokenizer, decoders, models, processors
@@ -79,7 +79,7 @@ def write_tokenizer(folder: Path) -> None:
     )
     tokenizer.add_special_tokens(SPECIAL_TOKENS)
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
-    fixtures.write_json(
+    random_models.write_json(
         folder / "tokenizer_config.json",
         {
             "tokenizer_class": "PreTrainedTokenizerFast",
@@ -93,9 +93,9 @@ def write_tokenizer(folder: Path) -> None:
 def write_source(folder: Path, source: Source, seed: str) -> None:
     torch.manual_seed(zlib.crc32((source.kept_as or seed).encode()))
     folder.mkdir(parents=True, exist_ok=True)
-    fixtures.write_json(folder / "config.json", source.config)
-    model = fixtures.AUTO_MODEL.from_config(fixtures.load_config(folder))
-    fixtures.randomize(model)
+    random_models.write_json(folder / "config.json", source.config)
+    model = random_models.AUTO_MODEL.from_config(random_models.load_config(folder))
+    random_models.randomize(model)
     layers = next(m for m in model.get_decoder().children() if isinstance(m, torch.nn.ModuleList))
     for module in layers.modules():
         if isinstance(module, torch.nn.Linear):
