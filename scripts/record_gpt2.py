@@ -13,18 +13,11 @@ import torch
 import transformers
 from checkout import FIXTURES
 from huggingface_hub import hf_hub_download
+from logprob_records import CODE, PROSE, next_token_logprobs, record_continuation, to_json
 from random_models import load
-from record_smollm2 import CODE, PROSE, greedy_answer, next_token_logprobs, to_json
 
 MODEL = "openai-community/gpt2"
 PROMPT = "The ferry to the outer island leaves at"
-
-
-def record_continuation(tokenizer: Any, model: Any, prompt: str) -> dict[str, Any]:
-    prompt_ids = tokenizer.encode(prompt)
-    answer = greedy_answer(model, prompt_ids)
-    text = tokenizer.decode(answer["token_ids"], skip_special_tokens=True)
-    return {"prompt": prompt, "prompt_token_ids": prompt_ids, "text": text, **answer}
 
 
 def main() -> None:

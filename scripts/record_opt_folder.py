@@ -13,9 +13,8 @@ from typing import Any
 import torch
 import transformers
 from checkout import FIXTURES
+from logprob_records import record_continuation, to_json
 from random_models import AUTO_MODEL, byte_pairs, load, load_config, randomize, set_up, write_json
-from record_gpt2 import record_continuation
-from record_smollm2 import to_json
 
 PROMPT = "Hello world, and the caf\u00e9 is  open.\n"
 TOKEN_IDS = {"bos_token_id": 2, "eos_token_id": 2, "pad_token_id": 1}
