@@ -1,19 +1,17 @@
 """Answers under drawn circumstances, against each request's answer alone on one rank."""
 
-import os
 import random
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
 import random_models
-from tiny_models import SPECIAL_TOKENS
 
-from gpu_check.families import NUM_TOP, Mode, Model
+from gpu_check.families import NUM_TOP, PLAIN_TOKENS, Mode, Model
 from gpu_check.host import Command, Host
 from gpu_check.runner import Row, failure, judge
-from gpu_check.server import MAX_JOBS_AT_ONCE, serve
+from gpu_check.server import job_pool, serve
 
 NUM_HEADS = 8  # Of the models below.
 ALONE: Command = ["--max-num-seqs=1", "--no-enable-prefix-caching"]
@@ -37,11 +35,10 @@ CASES = [
 
 def _draw_requests(draw: random.Random, count: int, context: int) -> list[Request]:
     """The long prompts begin alike. Even requests are greedy; every fourth scores its prompt."""
-    vocabulary = range(len(SPECIAL_TOKENS), 293)
-    prefix = draw.choices(vocabulary, k=context * 2 // 3)
+    prefix = draw.choices(PLAIN_TOKENS, k=context * 2 // 3)
     requests = []
     for i in range(count):
-        prompt = prefix * (i % 3 == 0) + draw.choices(vocabulary, k=draw.randint(20, 30))
+        prompt = prefix * (i % 3 == 0) + draw.choices(PLAIN_TOKENS, k=draw.randint(20, 30))
         # Few steps: ranks that share a GPU wait for each other's time slices in every collective.
         sampling: Request = {"max_tokens": min(16, context // 12), "ignore_eos": True, "seed": i}
         sampling |= {"temperature": i % 2 * 1.2, "top_p": draw.choice([1, 0.9])}
@@ -91,7 +88,7 @@ def check(host: Host) -> Iterator[Row]:
     name, count, context = ("llama3", 5, 128) if host.emulated else ("wide", 20, 1536)
     model = Model(name)
     requests = _draw_requests(draw, count, context)
-    with ThreadPoolExecutor(min(MAX_JOBS_AT_ONCE, len(os.sched_getaffinity(0)))) as pool:
+    with job_pool() as pool:
 
         def start(case: Case, flags: Command, num_ranks: int) -> Future[list[Any]]:
             flags = [model.folder, f"--max-model-len={context}", *case.flags, *flags]

@@ -1,10 +1,8 @@
 """Every family's logprobs against those of transformers, which runs on the CPU."""
 
-import os
 import random
 import zlib
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,10 +13,11 @@ from tiny_models import MODELS, SPECIAL_TOKENS, TinyModel, opt_sizes, sizes
 
 from gpu_check.host import Command, Host
 from gpu_check.runner import Row, failure, judge
-from gpu_check.server import MAX_JOBS_AT_ONCE, SMALL_JOB, serve
+from gpu_check.server import SMALL_JOB, job_pool, serve
 
 FLOAT32_TOLERANCE = 2e-4
 NUM_TOP = 20
+PLAIN_TOKENS = range(len(SPECIAL_TOKENS), 293)  # Every model has these.
 
 # The tiny models are too narrow for a warp to take a second turn, or for cuBLASLt to pick the
 # kernels that real ones get.
@@ -107,7 +106,6 @@ def _logprobs_of(model: Any, answers: list[Any]) -> torch.Tensor:
 def _ask(host: Host, model: Model, flags: Command, num_ranks: int = 1) -> list[Any]:
     """One long request alone; then a batch, which passes through every size as it drains."""
     draw = random.Random(0)
-    vocabulary = range(len(SPECIAL_TOKENS), 293)  # Every model has these.
     alone, batch, chunk = ((50, 4), 3, 32) if host.emulated else ((450, 40), 20, 256)
     flags = [model.folder, *SMALL_JOB, f"--max-num-batched-tokens={chunk}", *flags]
     with serve(host, flags, num_ranks=num_ranks) as client:
@@ -115,7 +113,7 @@ def _ask(host: Host, model: Model, flags: Command, num_ranks: int = 1) -> list[A
         def start(prompt_tokens: int, output_tokens: int) -> Any:
             sampling = {"max_tokens": output_tokens, "ignore_eos": True, "seed": prompt_tokens}
             sampling |= {"logprobs": NUM_TOP, "prompt_logprobs": NUM_TOP}
-            prompt = draw.choices(vocabulary, k=prompt_tokens)
+            prompt = draw.choices(PLAIN_TOKENS, k=prompt_tokens)
             return client.start("Generate", prompt_token_ids=prompt, sampling=sampling)
 
         first = start(*alone).result()
@@ -128,7 +126,7 @@ def on_one_rank(host: Host) -> Iterator[Row]:
     random_models.set_up(num_threads=1 if host.emulated else 4)
     modes = [Mode(float32, eager) for float32 in (True, False) for eager in (False, True)]
     names = [*MODELS, *([] if host.emulated else WIDE_MODELS)]
-    with ThreadPoolExecutor(min(MAX_JOBS_AT_ONCE, len(os.sched_getaffinity(0)))) as pool:
+    with job_pool() as pool:
         jobs = [
             (name, model, mode, pool.submit(_ask, host, model, [*mode.flags()]))
             for name, model in ((name, Model(name)) for name in names)

@@ -1,9 +1,7 @@
 """Every format of weights and of the KV cache, in bf16 and with graphs, on recorded tokens."""
 
 import math
-import os
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +9,7 @@ from safetensors.torch import load_file
 
 from gpu_check.host import QUANTIZED_MODELS, TINY_MODEL, Command, Host
 from gpu_check.runner import Row, Verdict, failure, judge
-from gpu_check.server import MAX_JOBS_AT_ONCE, SMALL_BATCH, NoFp8, serve
+from gpu_check.server import SMALL_BATCH, NoFp8, job_pool, serve
 
 ON_LOAD = [f"--quantization={name}" for name in ("int8", "fp8", "int4", "nf4", "fp4")]
 FP8_INPUTS = "--quantization=fp8_w8a8"
@@ -104,7 +102,7 @@ def check(host: Host) -> Iterator[Row]:
         f"{ON_TWO_RANKS}, 2 ranks": partial(_checkpoint, host, QUANTIZED_MODELS / ON_TWO_RANKS, 2),
         **dict.fromkeys([*ON_LOAD, FP8_INPUTS, *KV_TYPES], partial(_against_cpu, host)),
     }
-    with ThreadPoolExecutor(min(MAX_JOBS_AT_ONCE, len(os.sched_getaffinity(0)))) as pool:
+    with job_pool() as pool:
         for name, job in [(name, pool.submit(run, name)) for name, run in checks.items()]:
             try:
                 yield job.result()

@@ -8,7 +8,7 @@ from gpu_check.host import Command, Host
 from gpu_check.memory import DRIFT_BYTES, charged_to, size_text
 from gpu_check.runner import Row, Verdict, judge
 from gpu_check.server import serve
-from gpu_check.serving import has_speed_targets, model_to_time, run_bench
+from gpu_check.serving import has_speed_targets, model_to_time, time_streams
 
 TARGET_SPEEDUP = 2
 TARGET_TOKENS_PER_SECOND = 380
@@ -27,7 +27,7 @@ def _read(host: Host, flags: Command) -> Reading:
         return Reading(
             rank.planned.weights_bytes + rank.planned.workspace_bytes + rank.kv_committed_bytes,
             charged_to(host, rank.pid),
-            run_bench(host, client, streams=1)["decode_tokens_per_second"]["median"],
+            time_streams(host, client, streams=1)["decode_tokens_per_second"]["median"],
         )
 
 

@@ -10,6 +10,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +70,11 @@ class Client:
     def stream(self, **fields: Any) -> Any:
         method, request = self._method(self._channel.unary_stream, "GenerateStream", "Generate")
         return method(request(**fields))
+
+
+def job_pool() -> ThreadPoolExecutor:
+    """For small jobs that run side by side."""
+    return ThreadPoolExecutor(min(MAX_JOBS_AT_ONCE, len(os.sched_getaffinity(0))))
 
 
 def _on_one_gpu(num_ranks: int, arguments: Command) -> Command:

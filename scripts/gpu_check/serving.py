@@ -14,6 +14,8 @@ from gpu_check.server import SMALL_JOB, Client, serve
 # One stream of Llama-3.1-8B on an H100. Its PCIe card has too little bandwidth for this.
 TARGET_TOKENS_PER_SECOND = 170
 
+TOY_LOAD: Command = ["--prompt-tokens=8", "--output-tokens=4"]  # For the emulator.
+
 
 def round_trip(host: Host) -> Iterator[Row]:
     with serve(host, [TINY_MODEL, *SMALL_JOB]) as client:
@@ -68,16 +70,20 @@ def model_to_time(host: Host) -> Command:
     return [*model, "--load-format=dummy"]
 
 
-def run_bench(host: Host, client: Client, streams: int) -> Any:
-    command: Command = [LOCKSTEP, "bench", "--json", f"--server={client.address}"]
-    command += [f"--concurrency={streams}", f"--requests={max(4, 2 * streams)}"]
-    command += ["--prompt-tokens=8", "--output-tokens=4"] if host.emulated else []
+def run_bench(host: Host, client: Client, load: Command) -> Any:
+    """The report of `lockstep bench` with the flags in `load`."""
+    command: Command = [LOCKSTEP, "bench", "--json", f"--server={client.address}", *load]
     return json.loads(host.output(command))
+
+
+def time_streams(host: Host, client: Client, streams: int) -> Any:
+    load: Command = [f"--concurrency={streams}", f"--requests={max(4, 2 * streams)}"]
+    return run_bench(host, client, load + (TOY_LOAD if host.emulated else []))
 
 
 def _bench(host: Host, client: Client, num_ranks: int, streams: int) -> Row:
     check = f"{num_ranks} GPU{'s' * (num_ranks > 1)}, {streams} stream{'s' * (streams > 1)}"
-    report = run_bench(host, client, streams)
+    report = time_streams(host, client, streams)
     rate = report["decode_tokens_per_second"]["median"]
     first_token_ms = report["time_to_first_token_ms"]["median"]
     if host.emulated:

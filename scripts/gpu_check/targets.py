@@ -1,6 +1,5 @@
 """The speed targets of models and loads that take long to time. Weights are random."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +8,7 @@ from checkout import LOCKSTEP
 from gpu_check.host import HUGE_MODEL, LARGE_MODEL, TINY_MODEL, Command, Host
 from gpu_check.runner import Row, Verdict, judge
 from gpu_check.server import SMALL_JOB, NoFp8, serve
-from gpu_check.serving import has_speed_targets
+from gpu_check.serving import TOY_LOAD, has_speed_targets, run_bench
 
 DOES_NOT_FIT = 3  # The exit code.
 
@@ -21,10 +20,9 @@ SATURATED_FP8_ON_H100 = 12_000
 
 def _bench(host: Host, model: Command, load: Command, flags: Command, num_ranks: int = 1) -> Any:
     if host.emulated:
-        model, load = [TINY_MODEL, *SMALL_JOB], ["--prompt-tokens=8", "--output-tokens=4"]
+        model, load = [TINY_MODEL, *SMALL_JOB], TOY_LOAD
     with serve(host, [*model, *flags, "--load-format=dummy"], num_ranks=num_ranks) as client:
-        command: Command = [LOCKSTEP, "bench", "--json", f"--server={client.address}"]
-        return json.loads(host.output([*command, *load]))
+        return run_bench(host, client, load)
 
 
 def _judge(host: Host, check: str, rate: float, target: int, applies: bool) -> Row:
