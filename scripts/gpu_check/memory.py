@@ -140,7 +140,7 @@ def _latency(host: Host, client: Client, load: Load) -> Row:
         f"{when}: median {statistics.median(pauses):.1f} ms, longest {max(pauses):.1f} ms"
         for when, pauses in ((f"growing to {size_text(kv_bytes)}", growing), ("grown", grown))
     )
-    return judge("latency", True, detail)
+    return judge("latency", True, f"{detail}; there is no target")
 
 
 def _swap_and_prefixes(host: Host) -> Iterator[Row]:
