@@ -6,16 +6,16 @@ import http.client
 import json
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
-from tests.e2e.harness import LOCKSTEP, TIMEOUT, wait_until
+from tests.e2e.harness import LOCKSTEP, TIMEOUT, Job, wait_or_kill
 
 NEAR, FAR = "10.77.0.1", "10.77.0.2"  # The hosts of with-two-hosts. Commands run on the first.
 PROGRAMS = {"with-two-hosts": ["ip"], "with-slurm": ["ip", "munged", "slurmctld", "slurmd", "srun"]}
@@ -47,17 +47,19 @@ class Cluster:
             env={k: v for k, v in os.environ.items() if not k.startswith("SLURM_")},
         )
         self._pid, self.env = json.loads(self._holder.stdout.readline())
-        self._jobs = []
+        self._stops = ExitStack()  # It goes on past one that fails.
+        self._stops.callback(self._release)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        for job in self._jobs:
-            job.stop()
+        self._stops.close()
+
+    def _release(self):
         self._holder.stdin.close()
-        self._holder.wait(TIMEOUT)
-        self._holder.stdout.close()
+        with self._holder.stdout:
+            wait_or_kill(self._holder)
 
     def popen(self, *command, env=None, cwd=None, **options):
         """The process is the command itself, so it can be signalled."""
@@ -77,11 +79,9 @@ class Cluster:
 
     def serve(self, folder, *arguments, program=(LOCKSTEP, "serve"), wait=True, **options):
         """Starts a server on free ports, with its log and its endpoint file in `folder`."""
-        job = Job(self, folder)
-        flags = ["--port", 0, "--endpoint-file", job.endpoint_file]
-        with job.log_file.open("w") as log:
-            job.process = self.popen(*program, *arguments, *flags, stderr=log, **options)
-        self._jobs.append(job)
+        job = HttpJob(folder, self)
+        job.start(self.popen, *program, *arguments, "--port", 0, **options)
+        self._stops.callback(job.stop)
         return job.wait_until_ready() if wait else job
 
     def connect(self, address):
@@ -101,45 +101,20 @@ class Cluster:
             return thread.submit(from_inside).result()
 
 
-class Job:
-    """A server in a cluster. `process` is its launcher, unless Slurm has started that."""
+class HttpJob(Job):
+    """A server in a cluster, or else on this host."""
 
-    def __init__(self, cluster, folder):
-        folder.mkdir(exist_ok=True)
+    def __init__(self, folder, cluster=None):
+        super().__init__(folder)
         self.cluster = cluster
-        self.endpoint_file = folder / "endpoint.json"
-        self.log_file = folder / "log"
-        self.log_file.touch()
-        self.process = None
-
-    @property
-    def log(self):
-        return self.log_file.read_text()
-
-    def wait_until_ready(self, times=1):
-        """`times` counts restarts too."""
-        wait_until(
-            lambda: self.log.count("ready:") >= times or self.process.poll() is not None, "a server"
-        )
-        assert self.process.poll() is None, self.log
-        return self.read_endpoint()
-
-    def read_endpoint(self):
-        self.endpoint = json.loads(self.endpoint_file.read_text())
-        self.pids = [rank["pid"] for rank in self.endpoint["ranks"]]
-        self.hosts = [rank["host"] for rank in self.endpoint["ranks"]]
-        return self
 
     def post(self, path, body, with_key=True):
         """The response, as soon as its headers have come."""
-        connection = http.client.HTTPConnection(self.endpoint["http"])
-        connection.sock = self.cluster.connect(self.endpoint["http"])
+        connection = http.client.HTTPConnection(self.endpoint["http"], timeout=TIMEOUT)
+        if self.cluster:
+            connection.sock = self.cluster.connect(self.endpoint["http"])
         headers = {"Content-Type": "application/json", "Connection": "close"}
         if with_key and "api_key" in self.endpoint:
             headers["Authorization"] = f"Bearer {self.endpoint['api_key']}"
         connection.request("POST", path, json.dumps(body), headers)
         return connection.getresponse()
-
-    def stop(self):
-        self.process.send_signal(signal.SIGINT)
-        return self.process.wait(TIMEOUT)

@@ -3,22 +3,20 @@
 Most of these wait for a deadline, so the `scenario` tests all start together, on threads.
 """
 
-import http.client
 import json
 import os
 import shutil
 import signal
 import socket
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 import pytest
 
-from tests.clusters.harness import FAR, NEAR, Cluster
+from tests.clusters.harness import FAR, NEAR, Cluster, HttpJob
 from tests.e2e.harness import (
     BUILD,
     LOCKSTEP,
@@ -27,6 +25,9 @@ from tests.e2e.harness import (
     WORKER,
     descendants,
     is_alive,
+    kill_all,
+    popen_here,
+    wait_or_kill,
     wait_until,
 )
 
@@ -51,46 +52,30 @@ def roomy_model(folder):
     return copy_model(folder / "model", max_position_embeddings=200_000)
 
 
-class Job:
+class WatchedJob(HttpJob):
     """Lasts for a `with` block. `command` is all of the command line but the port and the file."""
 
     def __init__(self, folder, *command, cluster=None, env=None):
-        self.endpoint_file, self._log_file = folder / "endpoint.json", folder / "log"
-        self._cluster = cluster
+        super().__init__(folder, cluster)
         self._temporary = folder / "tmp"
         self._temporary.mkdir()
-        env = {"OMPI_MCA_orte_tmpdir_base": str(self._temporary)} | (env or {})
-        words = [*map(str, command), "--port=0", f"--endpoint-file={self.endpoint_file}"]
-        with self._log_file.open("w") as log:
-            if cluster:
-                self.process = cluster.popen(*words, stderr=log, env=env)
-            else:
-                self.process = subprocess.Popen(
-                    words, stdin=subprocess.DEVNULL, stderr=log, env=os.environ | env
-                )
         self._processes = []
+        env = {"OMPI_MCA_orte_tmpdir_base": str(self._temporary)} | (env or {})
+        self.start(cluster.popen if cluster else popen_here, *command, "--port=0", env=env)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
         self.process.terminate()
-        for pid in filter(is_alive, self._processes):
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
-        self.process.wait(TIMEOUT)
+        kill_all(self._processes)
+        wait_or_kill(self.process)
 
-    @property
-    def log(self):
-        return self._log_file.read_text()
-
-    def wait_for(self, text):
-        wait_until(lambda: text in self.log or self.process.poll() is not None, text)
-        assert self.process.poll() is None, self.log
+    def wait_for(self, text, times=1):
+        super().wait_for(text, times)
         self._processes = descendants(self.process.pid)
         if self.endpoint_file.exists():
-            self._endpoint = json.loads(self.endpoint_file.read_text())
-            self._processes += [rank["pid"] for rank in self._endpoint["ranks"]]
+            self._processes += self.read_endpoint().pids
 
     def pid(self, rank):
         mark = f"OMPI_COMM_WORLD_RANK={rank}".encode()
@@ -105,11 +90,7 @@ class Job:
         return {Path(line.split()[5]) for line in lines if "/dev/shm/" in line}
 
     def complete(self, body):
-        connection = http.client.HTTPConnection(self._endpoint["http"], timeout=TIMEOUT)
-        if self._cluster:
-            connection.sock = self._cluster.connect(self._endpoint["http"])
-        connection.request("POST", "/v1/completions", json.dumps(body), {"Connection": "close"})
-        return closing(connection.getresponse())
+        return closing(self.post("/v1/completions", body))
 
     def end(self):
         """The exit code, once every process is gone."""
@@ -127,13 +108,13 @@ class Job:
 
 
 def serve(folder, model, *flags, **options):
-    return Job(folder, LOCKSTEP, "serve", model, *SMALL, *flags, **options)
+    return WatchedJob(folder, LOCKSTEP, "serve", model, *SMALL, *flags, **options)
 
 
 def serve_bare(folder, model, *flags, mpirun=("-np", 3), **options):
     """This mpirun ends no rank for another's sake, so each must exit by itself."""
     lenient = ("--mca", "orte_abort_on_non_zero_status", 0, "--enable-recovery")
-    return Job(folder, *MPIRUN, *lenient, *mpirun, WORKER, model, *SMALL, *flags, **options)
+    return WatchedJob(folder, *MPIRUN, *lenient, *mpirun, WORKER, model, *SMALL, *flags, **options)
 
 
 def last_event(stream):
@@ -257,7 +238,7 @@ def rest_and_suspension_are_no_failure(folder):
 def sigterm_drains(folder, ranks):
     model = roomy_model(folder)
     bare = (*MPIRUN, "-np", 2, WORKER, model, *SMALL)
-    with Job(folder, *bare) if ranks else serve(folder, model, "-np", 2) as job:
+    with WatchedJob(folder, *bare) if ranks else serve(folder, model, "-np", 2) as job:
         job.wait_for("ready:")
         with job.complete(ENDLESS | {"max_tokens": 300}) as stream:
             stream.readline()
@@ -270,7 +251,7 @@ def sigterm_drains(folder, ranks):
 
 def two_workers(folder, first, second, *flags):
     ranks = ("-np", 1, WORKER, *first, "--port=0", *flags, ":", "-np", 1, WORKER, *second, *flags)
-    return Job(folder, *MPIRUN, *ranks)
+    return WatchedJob(folder, *MPIRUN, *ranks)
 
 
 def a_stuck_rank_is_named(folder):
@@ -286,7 +267,7 @@ def a_stuck_rank_is_named(folder):
 def a_rank_that_never_joins(folder):
     flags = ("--step-timeout-seconds", 1, "--distributed-timeout-seconds", 1)
     absent = ("-np", 1, "sleep", TIMEOUT, ":")
-    with Job(folder, *MPIRUN, *absent, "-np", 1, WORKER, MODEL, *flags) as job:
+    with WatchedJob(folder, *MPIRUN, *absent, "-np", 1, WORKER, MODEL, *flags) as job:
         job.assert_fails_with("has waited 1s for the others to join")
 
 

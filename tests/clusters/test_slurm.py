@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.clusters.harness import Job
+from tests.clusters.harness import HttpJob
 from tests.clusters.test_hosts import ASK, HI, MODEL, environment_of
 from tests.e2e.harness import LOCKSTEP, ROOT, WORKER, is_alive, lockstep, wait_until
 
@@ -22,9 +22,11 @@ WRAP = ("--output=lockstep-%j.log", "--wrap")
 REQUEST = {"method": "POST", "url": "/v1/completions", "body": HI}
 
 
-class BatchJob(Job):
+class BatchJob(HttpJob):
+    """Slurm starts it, so it has no `process`."""
+
     def __init__(self, slurm, folder, *arguments):
-        super().__init__(slurm, folder)
+        super().__init__(folder, slurm)
         env = {"LOCKSTEP": str(LOCKSTEP)}
         result = slurm.run("sbatch", "--parsable", "-c1", *arguments, env=env, cwd=folder)
         assert result.returncode == 0, result.stderr

@@ -1,5 +1,6 @@
 import importlib
 import sys
+from contextlib import ExitStack
 
 import pytest
 from grpc_tools import protoc
@@ -36,17 +37,14 @@ def pb(tmp_path_factory):
 
 
 def _launcher(tmp_path_factory):
-    servers = []
-
     def serve(*arguments, program=(LOCKSTEP, "serve"), env=None, wait=True):
         stubs = importlib.import_module("lockstep.v1.generate_pb2_grpc")
-        folder = tmp_path_factory.mktemp("server")
-        servers.append(Server([*program, *arguments], folder, stubs, env))
-        return servers[-1].wait_until_ready() if wait else servers[-1]
+        server = Server([*program, *arguments], tmp_path_factory.mktemp("server"), stubs, env)
+        stops.callback(server.stop)
+        return server.wait_until_ready() if wait else server
 
-    yield serve
-    for server in servers:
-        server.stop()
+    with ExitStack() as stops:  # It goes on past one that fails.
+        yield serve
 
 
 @pytest.fixture

@@ -5,10 +5,11 @@ import os
 import signal
 import subprocess
 import time
+from contextlib import suppress
 
 import grpc
 from checkout import BUILD, EMULATED, FIXTURES, LOCKSTEP, ROOT, WORKER  # noqa: F401
-from process_tree import descendants, is_alive  # noqa: F401
+from process_tree import descendants, is_alive
 
 MODELS = FIXTURES / "models"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -38,37 +39,84 @@ def wait_until(condition, what):
     return result
 
 
-class Server:
-    """A job on a free port. `command` is all of its command line but the port and the file."""
+def wait_or_kill(process):
+    """Its exit code. A hang still raises, but only once nothing of it is left running."""
+    try:
+        return process.wait(TIMEOUT)
+    except subprocess.TimeoutExpired:
+        kill_all([process.pid, *descendants(process.pid)])
+        process.wait()
+        raise
+
+
+def kill_all(pids):
+    for pid in filter(is_alive, pids):
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+
+
+def popen_here(*command, env=None, **options):
+    """`env` adds to this process's variables."""
+    env = os.environ | (env or {})
+    return subprocess.Popen([*map(str, command)], stdin=subprocess.DEVNULL, env=env, **options)
+
+
+class Job:
+    """A server, with its log and its endpoint file in `folder`."""
+
+    def __init__(self, folder):
+        folder.mkdir(exist_ok=True)
+        self.endpoint_file = folder / "endpoint.json"
+        self.log_file = folder / "log"
+        self.log_file.touch()
+        self.process = None
+
+    def start(self, popen, *command, **options):
+        with self.log_file.open("w") as log:
+            flags = ("--endpoint-file", self.endpoint_file)
+            self.process = popen(*command, *flags, stderr=log, **options)
+
+    @property
+    def log(self):
+        return self.log_file.read_text()
+
+    def wait_for(self, text, times=1):
+        wait_until(lambda: self.log.count(text) >= times or self.process.poll() is not None, text)
+        assert self.process.poll() is None, self.log
+
+    def wait_until_ready(self, times=1):
+        """`times` counts restarts too."""
+        self.wait_for("ready:", times)
+        return self.read_endpoint()
+
+    def read_endpoint(self):
+        self.endpoint = json.loads(self.endpoint_file.read_text())
+        self.pids = [rank["pid"] for rank in self.endpoint["ranks"]]
+        self.hosts = [rank["host"] for rank in self.endpoint["ranks"]]
+        return self
+
+    def stop(self):
+        self.process.send_signal(signal.SIGINT)
+        return wait_or_kill(self.process)
+
+
+class Server(Job):
+    """A job with a gRPC client. `command` is all of its command line but the port and the file."""
 
     def __init__(self, command, folder, stubs, env=None):
-        self.endpoint_file = folder / "endpoint.json"
-        self._log_file = folder / "log"
+        super().__init__(folder)
         self._stubs = stubs
         self.channel = None
-        with self._log_file.open("w") as log:
-            self.process = subprocess.Popen(
-                [*map(str, command), "--grpc-port", "0", "--endpoint-file", self.endpoint_file],
-                stdin=subprocess.DEVNULL,
-                stderr=log,
-                env=os.environ | (env or {}),
-            )
+        self.start(popen_here, *command, "--grpc-port", 0, env=env)
 
-    def wait_until_ready(self):
-        wait_until(lambda: "ready:" in self.log or self.process.poll() is not None, "the server")
-        assert self.process.poll() is None, self.log
-        self.endpoint = json.loads(self.endpoint_file.read_text())
+    def read_endpoint(self):
+        super().read_endpoint()
         self.address = self.endpoint["grpc"]
         self.channel = grpc.insecure_channel(self.address, [("grpc.enable_http_proxy", 0)])
         self.stub = self._stubs.GenerateServiceStub(self.channel)
         return self
 
-    @property
-    def log(self):
-        return self._log_file.read_text()
-
     def stop(self):
         if self.channel:
             self.channel.close()
-        self.process.send_signal(signal.SIGINT)
-        return self.process.wait(TIMEOUT)
+        return super().stop()

@@ -31,10 +31,6 @@ def measured(server):
     return json_ranks("status", "--endpoint-file", server.endpoint_file)
 
 
-def pids(server):
-    return [rank["pid"] for rank in server.endpoint["ranks"]]
-
-
 def is_at(server, bound):
     return all(rank["kv_committed_bytes"] == rank[f"kv_{bound}_bytes"] for rank in measured(server))
 
@@ -77,7 +73,7 @@ def test_the_peak_is_under_the_budget_and_near_the_plan(serve, pb, num_ranks):
     assert outcomes["OK"] >= 64 and outcomes["RESOURCE_EXHAUSTED"] > 0, outcomes
     assert set(outcomes) <= {"OK", "RESOURCE_EXHAUSTED", "CANCELLED"}
     wait_until(lambda: is_at(server, "ceiling"), "the cache to reach its ceiling")
-    for pid, ledger in zip(pids(server), plan, strict=True):
+    for pid, ledger in zip(server.pids, plan, strict=True):
         peak, planned = process_bytes(pid, "VmHWM"), planned_peak(ledger)
         print(f"peak {peak / MIB:.1f} MiB, plan {planned / MIB:.1f} MiB, {outcomes}")
         assert planned - allowed_gap(planned) <= peak <= ledger["budget_bytes"]
@@ -86,7 +82,7 @@ def test_the_peak_is_under_the_budget_and_near_the_plan(serve, pb, num_ranks):
 def test_with_a_fixed_cache_an_idle_server_is_near_its_plan(serve, wide_model):
     job = [*wide_model, "-np", 2, "--kv-cache-memory-bytes", "64MiB"]
     server = serve(*job)
-    for pid, ledger in zip(pids(server), json_ranks("plan", *job), strict=True):
+    for pid, ledger in zip(server.pids, json_ranks("plan", *job), strict=True):
         planned = planned_peak(ledger)
         assert planned - allowed_gap(planned) <= process_bytes(pid, "VmRSS") <= planned
 
@@ -106,11 +102,11 @@ def test_memory_follows_the_load_down_even_under_a_trickle(serve, pb, wide_model
         return generate_all(server, [random_request(pb, 0, 4, max_tokens=2)])
 
     def growth():
-        sizes = [process_bytes(pid, "VmRSS") for pid in pids(server)]
+        sizes = [process_bytes(pid, "VmRSS") for pid in server.pids]
         return [size - start for size, start in zip(sizes, starts, strict=True)]
 
     trickle()
-    starts = [process_bytes(pid, "VmRSS") for pid in pids(server)]
+    starts = [process_bytes(pid, "VmRSS") for pid in server.pids]
     for meanwhile in (lambda: True, trickle):
         requests = [random_request(pb, seed, 33, max_tokens=32) for seed in range(64)]
         streams = [server.stub.GenerateStream(request, timeout=TIMEOUT) for request in requests]
@@ -128,7 +124,7 @@ def test_growth_that_fails_on_one_rank_leaves_a_full_cache(serve, pb, load, tmp_
     longer = {"max_position_embeddings": 1 << 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     (tmp_path / "config.json").write_text(json.dumps(config | longer))
     server = serve(tmp_path, "--load-format", "dummy", "-np", 2)  # Its floor is 8,192 tokens.
-    follower = pids(server)[1]
+    follower = server.pids[1]
     limits = resource.prlimit(follower, resource.RLIMIT_DATA)
     # Room for its heap, but not for the 8 MiB by which the cache grows.
     data_bytes = process_bytes(follower, "VmData") + 4 * MIB

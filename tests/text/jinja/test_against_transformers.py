@@ -15,7 +15,7 @@ from pathlib import Path
 import jinja2
 import pytest
 import tokenizers
-from checkout import BUILD
+from checkout import TEST_PROGRAMS
 from transformers import PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
@@ -84,7 +84,7 @@ def apply_chat_template(name, source, request):
 
 def render_paths(mode, paths, requests):
     output = subprocess.check_output(
-        [BUILD / "tests/bin/render_chat_template", mode, *paths],
+        [TEST_PROGRAMS / "render_chat_template", mode, *paths],
         input=json.dumps(requests).encode(),
     )
     return [json.loads(line) for line in output.splitlines()]
