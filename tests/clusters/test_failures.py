@@ -5,7 +5,6 @@ Most of these wait for a deadline, so the `scenario` tests all start together, o
 
 import json
 import os
-import shutil
 import signal
 import socket
 import time
@@ -23,6 +22,7 @@ from tests.e2e.harness import (
     MODELS,
     TIMEOUT,
     WORKER,
+    copy_model,
     descendants,
     is_alive,
     kill_all,
@@ -41,15 +41,8 @@ SMALL = ("--load-format", "dummy", "--threads", 1, "--max-num-seqs", 2)
 ENDLESS = {"prompt": "Hi", "max_tokens": 100_000, "ignore_eos": True, "stream": True}
 
 
-def copy_model(folder, **changes):
-    shutil.copytree(MODEL, folder)
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | changes))
-    return folder
-
-
 def roomy_model(folder):
-    return copy_model(folder / "model", max_position_embeddings=200_000)
+    return copy_model(MODEL, folder / "model", max_position_embeddings=200_000)
 
 
 class WatchedJob(HttpJob):
@@ -131,7 +124,7 @@ def assert_told(stream, verdict):
 def kill(folder, victim, state, how=signal.SIGKILL, cause="was killed (SIGKILL"):
     if state == "loading":
         sizes = {"hidden_size": 1152, "intermediate_size": 4096, "num_hidden_layers": 16}
-        model, flags = copy_model(folder / "model", **sizes), ("--quantization", "nf4")
+        model, flags = copy_model(MODEL, folder / "model", **sizes), ("--quantization", "nf4")
     else:
         model, flags = roomy_model(folder), ()
     if how == signal.SIGSTOP:
@@ -255,7 +248,7 @@ def two_workers(folder, first, second, *flags):
 
 
 def a_stuck_rank_is_named(folder):
-    stuck = copy_model(folder / "model")
+    stuck = copy_model(MODEL, folder / "model")
     (stuck / "config.json").unlink()
     os.mkfifo(stuck / "config.json")  # As a file server that has stopped answering.
     flags = ("--step-timeout-seconds", DEADLINE, "--distributed-timeout-seconds", 2 * DEADLINE)
@@ -303,13 +296,13 @@ def splits_differ(folder):
 
 
 def configs_differ(folder):
-    other = copy_model(folder / "model", rms_norm_eps=0.5, transformers_version="0")
+    other = copy_model(MODEL, folder / "model", rms_norm_eps=0.5, transformers_version="0")
     with two_workers(folder, [MODEL], [other]) as job:
         job.assert_fails_with('rank 1: "rms_norm_eps" in config.json is 0.5, but')
 
 
 def weights_differ(folder):
-    other = copy_model(folder / "model")
+    other = copy_model(MODEL, folder / "model")
     weights = other / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-20_000] + bytes(20_000))
     with two_workers(folder, [MODEL], [other]) as job:

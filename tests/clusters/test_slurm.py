@@ -12,7 +12,7 @@ import pytest
 
 from tests.clusters.harness import HttpJob
 from tests.clusters.test_hosts import ASK, HI, MODEL, environment_of
-from tests.e2e.harness import LOCKSTEP, ROOT, WORKER, is_alive, lockstep, wait_until
+from tests.e2e.harness import LOCKSTEP, ROOT, WORKER, copy_model, is_alive, lockstep, wait_until
 
 SCRIPTS = ROOT / "scripts" / "slurm"
 RUN = (LOCKSTEP, "run", MODEL, *ASK)
@@ -53,9 +53,7 @@ def jobs(slurm, tmp_path_factory):
     folder = tmp_path_factory.mktemp("slurm")
     lines = [json.dumps(REQUEST | {"custom_id": str(i)}) + "\n" for i in range(5)]
     (folder / "in.jsonl").write_text("".join(lines))
-    endless = shutil.copytree(MODEL, folder / "endless")
-    config = json.loads((endless / "config.json").read_text())
-    (endless / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 9000}))
+    endless = copy_model(MODEL, folder / "endless", max_position_embeddings=9000)
     submissions = {
         "one node": ["--gpus-per-node=2", SCRIPTS / "serve-one-node.sbatch", endless],
         "two nodes": ["--gpus-per-node=2", SCRIPTS / "serve-nodes.sbatch", endless],

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -29,6 +30,20 @@ def assert_refused(result, exit_code, text):
     assert (result.returncode, result.stdout) == (exit_code, ""), result.stderr
     (line,) = result.stderr.splitlines()
     assert text in line
+
+
+def copy_config(model, folder, **changes):
+    """Writes the model's config.json into `folder`. A change to None removes the key."""
+    config = json.loads((model / "config.json").read_text()) | changes
+    kept = {key: value for key, value in config.items() if value is not None or key not in changes}
+    (folder / "config.json").write_text(json.dumps(kept))
+
+
+def copy_model(model, folder, **changes):
+    """A copy in a new `folder`, with these changes to its config."""
+    shutil.copytree(model, folder)
+    copy_config(model, folder, **changes)
+    return folder
 
 
 def wait_until(condition, what):

@@ -21,6 +21,8 @@ from tests.e2e.harness import (
     TIMEOUT,
     WORKER,
     assert_refused,
+    copy_config,
+    copy_model,
     descendants,
     is_alive,
     lockstep,
@@ -47,9 +49,9 @@ def on_one_rank():
 @pytest.fixture
 def slow_model(tmp_path):
     """Has room for a stream that lasts for minutes. It needs --load-format dummy."""
-    folder = shutil.copytree(MODEL, tmp_path / "slow", ignore=shutil.ignore_patterns("*.safet*"))
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 200_000}))
+    folder = copy_model(MODEL, tmp_path / "slow", max_position_embeddings=200_000)
+    for weights in folder.glob("*.safetensors"):
+        weights.unlink()
     return folder
 
 
@@ -274,19 +276,16 @@ def test_odd_paths_and_prompts_stay_text(tmp_path, on_one_rank):
     assert len(json.loads(result.stdout)["prompt_token_ids"]) <= len("-np") + 1
 
 
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
 def truncate(path):
     os.truncate(path, path.stat().st_size - 100)
 
 
 DAMAGE = {
-    "falcon": lambda f: edit_config(f, model_type="falcon", architectures=["FalconForCausalLM"]),
-    "is missing": lambda f: edit_config(f, num_hidden_layers=9),
-    "gate_proj": lambda f: edit_config(f, intermediate_size=64),
+    "falcon": lambda f: copy_config(
+        MODEL, f, model_type="falcon", architectures=["FalconForCausalLM"]
+    ),
+    "is missing": lambda f: copy_config(MODEL, f, num_hidden_layers=9),
+    "gate_proj": lambda f: copy_config(MODEL, f, intermediate_size=64),
     "truncated": lambda f: truncate(f / "model.safetensors"),
     "tokenizer.json": lambda f: (f / "tokenizer.json").unlink(),
     "config.json": lambda f: truncate(f / "config.json"),

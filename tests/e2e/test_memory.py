@@ -15,7 +15,7 @@ from memory_loads import (
     random_request,
 )
 
-from tests.e2e.harness import MODELS, TIMEOUT, lockstep, wait_until
+from tests.e2e.harness import MODELS, TIMEOUT, copy_config, lockstep, wait_until
 
 MODEL = MODELS / "llama3"
 BYTES_PER_TOKEN = 1024  # Of its KV, on all ranks together.
@@ -49,9 +49,8 @@ def load(pb):
 def wide_model(tmp_path_factory):
     """For dummy weights. It has 32 KiB of KV for each token, and little to compute."""
     folder = tmp_path_factory.mktemp("wide")
-    config = json.loads((MODEL / "config.json").read_text())
     wider = {"num_key_value_heads": 8, "head_dim": 256, "num_hidden_layers": 4, "hidden_size": 32}
-    (folder / "config.json").write_text(json.dumps(config | wider))
+    copy_config(MODEL, folder, **wider)
     return [folder, "--load-format", "dummy"]
 
 
@@ -120,9 +119,8 @@ def test_memory_follows_the_load_down_even_under_a_trickle(serve, pb, wide_model
 
 
 def test_growth_that_fails_on_one_rank_leaves_a_full_cache(serve, pb, load, tmp_path):
-    config = json.loads((MODEL / "config.json").read_text())
     longer = {"max_position_embeddings": 1 << 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    (tmp_path / "config.json").write_text(json.dumps(config | longer))
+    copy_config(MODEL, tmp_path, **longer)
     server = serve(tmp_path, "--load-format", "dummy", "-np", 2)  # Its floor is 8,192 tokens.
     follower = server.pids[1]
     limits = resource.prlimit(follower, resource.RLIMIT_DATA)

@@ -9,7 +9,7 @@ import grpc
 import pytest
 
 from tests.checkpoint.hub.mock_hub import REPO, MockHub
-from tests.e2e.harness import MODELS, WORKER, assert_refused, descendants, lockstep
+from tests.e2e.harness import MODELS, WORKER, assert_refused, copy_model, descendants, lockstep
 
 MODEL = MODELS / "smollm2"
 TEMPLATE = "{{ greeting }}\n{% for m in messages %}[{{ m.content }}]{% endfor %}"
@@ -19,10 +19,7 @@ CHAT = [{"role": "user", "content": "Hi"}]
 @pytest.fixture
 def folder(tmp_path):
     """A copy of the model with a longer context."""
-    folder = shutil.copytree(MODEL, tmp_path / "model")
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 16384}))
-    return folder
+    return copy_model(MODEL, tmp_path / "model", max_position_embeddings=16384)
 
 
 def generate(server, pb, sampling, **prompt):

@@ -9,7 +9,16 @@ import subprocess
 import pytest
 
 from tests.checkpoint.hub.mock_hub import REPO, MockHub
-from tests.e2e.harness import BUILD, FIXTURES, MODELS, TIMEOUT, WORKER, assert_refused, lockstep
+from tests.e2e.harness import (
+    BUILD,
+    FIXTURES,
+    MODELS,
+    TIMEOUT,
+    WORKER,
+    assert_refused,
+    copy_model,
+    lockstep,
+)
 
 GEMMA = FIXTURES / "configs" / "gemma-3-27b-it"
 LLAMA = FIXTURES / "configs" / "llama-3.1-8b"
@@ -34,15 +43,6 @@ def status(server):
 
 def peak(rank):
     return sum(rank[f"{part}_bytes"] for part in ("weights", "workspace", "overhead", "kv_ceiling"))
-
-
-def with_config(folder, **changes):
-    """A copy of the tiny model. A change to None removes the key."""
-    shutil.copytree(TINY, folder)
-    config = json.loads((TINY / "config.json").read_text()) | changes
-    kept = {key: value for key, value in config.items() if value is not None}
-    (folder / "config.json").write_text(json.dumps(kept))
-    return folder
 
 
 def test_gemma_takes_two_a100s_for_its_full_context():
@@ -201,7 +201,7 @@ def test_a_server_has_the_plans_own_bytes(serve, flags):
 
 @pytest.mark.parametrize("declared", [None, "float32"])
 def test_the_tensor_files_decide_the_type_if_they_are_at_hand(tmp_path, declared):
-    folder = with_config(tmp_path / "model", dtype=declared, torch_dtype=declared)
+    folder = copy_model(TINY, tmp_path / "model", dtype=declared, torch_dtype=declared)
     assert plan(folder)["ranks"] == plan(TINY)["ranks"]
     (folder / "model.safetensors").unlink()
     assert (plan(folder)["ranks"] == plan(TINY)["ranks"]) == (declared is None)
@@ -253,7 +253,7 @@ def assert_each_suggestion_serves(serve, pb, model, flags, expected):
 
 
 def test_each_suggestion_starts_and_serves(serve, pb, tmp_path):
-    model = with_config(tmp_path / "model", max_position_embeddings=32768)
+    model = copy_model(TINY, tmp_path / "model", max_position_embeddings=32768)
     flags = ("--max-model-len", 32768, "--max-num-seqs", 64)
     smallest = plan(model, *flags, "--memory-limit", 1)["ranks"][0]
     flags += ("--memory-limit", peak(smallest) - 4 * MIB)

@@ -1,12 +1,19 @@
 """Quantized weights as a user meets them: flags, plans, logs and memory."""
 
 import json
-import shutil
 
 import pytest
 from memory_loads import MIB, process_bytes, random_request
 
-from tests.e2e.harness import FIXTURES, MODELS, SMOLLM2, TIMEOUT, assert_refused, lockstep
+from tests.e2e.harness import (
+    FIXTURES,
+    MODELS,
+    SMOLLM2,
+    TIMEOUT,
+    assert_refused,
+    copy_model,
+    lockstep,
+)
 
 AWQ = FIXTURES / "quantized" / "awq_g128"
 CONFIGS = FIXTURES / "configs"
@@ -111,10 +118,6 @@ def test_a_flag_that_cannot_be_obeyed_is_refused(model, flags, text):
 
 
 def test_a_config_that_promises_quantized_weights_must_have_them(tmp_path):
-    shutil.copytree(MODELS / "llama2", tmp_path, dirs_exist_ok=True)
-    config = json.loads((tmp_path / "config.json").read_text())
-    config["quantization_config"] = json.loads((AWQ / "config.json").read_text())[
-        "quantization_config"
-    ]
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    assert_refused(lockstep("serve", tmp_path, "--grpc-port", 0), 2, "awq")
+    promise = json.loads((AWQ / "config.json").read_text())["quantization_config"]
+    folder = copy_model(MODELS / "llama2", tmp_path / "model", quantization_config=promise)
+    assert_refused(lockstep("serve", folder, "--grpc-port", 0), 2, "awq")

@@ -1,13 +1,12 @@
 """The tiny Llama 3 that the tests of the APIs serve, with what transformers recorded of it."""
 
 import json
-import shutil
 
 import numpy as np
 from safetensors import safe_open
 from tokenizers import Tokenizer
 
-from tests.e2e.harness import MODELS, lockstep
+from tests.e2e.harness import MODELS, copy_model, lockstep
 
 MODEL = MODELS / "llama3"
 CONTEXT = 131072  # Far more than a test waits for, so only a cancellation ends a request.
@@ -25,10 +24,7 @@ LETTERS = {TOKENIZER.token_to_id(letter): 100 for letter in "abcdefghijklmnopqrs
 
 
 def copy_with_long_context(parent):
-    folder = shutil.copytree(MODEL, parent / "model")
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": CONTEXT}))
-    return folder
+    return copy_model(MODEL, parent / "model", max_position_embeddings=CONTEXT)
 
 
 def serve_tightly(serve, folder):
