@@ -25,6 +25,13 @@ def lockstep(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT, **options)
 
 
+def as_json(*arguments, **options):
+    """What `lockstep` prints with --json. It must succeed."""
+    result = lockstep(*arguments, "--json", **options)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
 def assert_refused(result, exit_code, text):
     """The launch stopped with one line, which contains `text`."""
     assert (result.returncode, result.stdout) == (exit_code, ""), result.stderr

@@ -11,12 +11,14 @@ import time
 from pathlib import Path
 
 import pytest
+from memory_loads import planned_peak
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from tests.e2e.harness import (
     LOCKSTEP,
     TIMEOUT,
+    as_json,
     assert_refused,
     descendants,
     is_alive,
@@ -277,8 +279,8 @@ def test_a_full_disk_loses_nothing(batch):
 
 def test_a_small_server_and_few_files_only_slow_it_down(batch):
     flags = ["--max-num-seqs", 64, "--kv-cache-policy", "fixed"]
-    [rank] = json.loads(lockstep("plan", MODEL, *flags, "--threads", 1, "--json").stdout)["ranks"]
-    limit = sum(rank[f"{p}_bytes"] for p in ("weights", "workspace", "overhead", "kv_ceiling"))
+    [rank] = as_json("plan", MODEL, *flags, "--threads", 1)["ranks"]
+    limit = planned_peak(rank)
     # Together, they need more memory than there is for requests.
     lines = [request(i, user="x" * 1_500_000) for i in range(10)]
     job = batch([request("huge", user="x" * (4 << 20)), *lines], *flags, "--memory-limit", limit)

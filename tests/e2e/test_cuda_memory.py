@@ -1,14 +1,13 @@
 """Servers on emulated GPUs, held against the cards' own records of every allocation."""
 
 import itertools
-import json
 import os
 import re
 from collections import Counter
 
 import pytest
 
-from tests.e2e.harness import MODELS, TIMEOUT, assert_refused, lockstep, wait_until
+from tests.e2e.harness import MODELS, TIMEOUT, as_json, assert_refused, lockstep, wait_until
 from tests.e2e.test_cuda import EMULATED
 
 pytestmark = pytest.mark.skipif(not EMULATED.exists(), reason="built without the CUDA toolkit")
@@ -83,9 +82,7 @@ def generate(pb):
 
 
 def planned(*flags):
-    result = lockstep("plan", MODEL, "--json", *flags)
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)["ranks"][0]
+    return as_json("plan", MODEL, *flags)["ranks"][0]
 
 
 def test_the_heaviest_load_keeps_to_the_ledger(serve, status, generate, cards, monkeypatch):

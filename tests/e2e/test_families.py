@@ -5,17 +5,11 @@ from statistics import fmean
 
 import pytest
 
-from tests.e2e.harness import FIXTURES, MODELS, TIMEOUT, assert_refused, lockstep
+from tests.e2e.harness import FIXTURES, MODELS, TIMEOUT, as_json, assert_refused, lockstep
 
 GPT2 = "openai-community/gpt2"
 RECORDED = json.loads((FIXTURES / "gpt2_logprobs.json").read_text())
 FIXED_BYTES = ("weights_bytes", "workspace_bytes")
-
-
-def as_json(*arguments):
-    result = lockstep(*arguments, "--json")
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
 
 
 def errors(logprobs, text):

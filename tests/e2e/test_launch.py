@@ -20,6 +20,7 @@ from tests.e2e.harness import (
     MODELS,
     TIMEOUT,
     WORKER,
+    as_json,
     assert_refused,
     copy_config,
     copy_model,
@@ -36,9 +37,7 @@ GREEDY = {"max_tokens": 12, "temperature": 0, "ignore_eos": True}
 
 def run_json(model, *flags):
     request = ("--prompt", "Hello", "--max-tokens", 12, "--temperature", 0, "--ignore-eos")
-    result = lockstep("run", model, "--dtype", "float32", *request, "--json", *flags)
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
+    return as_json("run", model, "--dtype", "float32", *request, *flags)
 
 
 @pytest.fixture(scope="module")
@@ -272,8 +271,8 @@ def test_the_ranks_listen_only_on_their_two_ports(serve):
 def test_odd_paths_and_prompts_stay_text(tmp_path, on_one_rank):
     folder = shutil.copytree(MODEL, tmp_path / os.fsdecode(b"a b: $(c) 'd' caf\xe9"))
     assert run_json(folder, "-np", 1) == on_one_rank
-    result = lockstep("run", MODEL, "--raw", "--prompt", "-np", "--max-tokens", 0, "--json")
-    assert len(json.loads(result.stdout)["prompt_token_ids"]) <= len("-np") + 1
+    answer = as_json("run", MODEL, "--raw", "--prompt", "-np", "--max-tokens", 0)
+    assert len(answer["prompt_token_ids"]) <= len("-np") + 1
 
 
 def truncate(path):

@@ -1,6 +1,5 @@
 """The memory plan against what the kernel charges to real CPU ranks. All of it counts bytes."""
 
-import json
 import resource
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,16 +14,14 @@ from memory_loads import (
     random_request,
 )
 
-from tests.e2e.harness import MODELS, TIMEOUT, copy_config, lockstep, wait_until
+from tests.e2e.harness import MODELS, TIMEOUT, as_json, copy_config, wait_until
 
 MODEL = MODELS / "llama3"
 BYTES_PER_TOKEN = 1024  # Of its KV, on all ranks together.
 
 
 def json_ranks(*arguments):
-    result = lockstep(*arguments, "--json")
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)["ranks"]
+    return as_json(*arguments)["ranks"]
 
 
 def measured(server):

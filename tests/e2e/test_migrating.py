@@ -1,6 +1,5 @@
 """Launch lines made for vLLM and text-generation-inference do what they say."""
 
-import json
 import os
 import shutil
 from pathlib import Path
@@ -9,7 +8,15 @@ import grpc
 import pytest
 
 from tests.checkpoint.hub.mock_hub import REPO, MockHub
-from tests.e2e.harness import MODELS, WORKER, assert_refused, copy_model, descendants, lockstep
+from tests.e2e.harness import (
+    MODELS,
+    WORKER,
+    as_json,
+    assert_refused,
+    copy_model,
+    descendants,
+    lockstep,
+)
 
 MODEL = MODELS / "smollm2"
 TEMPLATE = "{{ greeting }}\n{% for m in messages %}[{{ m.content }}]{% endfor %}"
@@ -74,8 +81,7 @@ def test_a_tgi_line_with_its_variables(serve, pb, folder):
         generate(server, pb, {"max_tokens": 1}, prompt_token_ids=[7] * 8001)
 
     def planned(*flags, env=None):
-        result = lockstep("plan", folder, *flags, "--json", env=os.environ | (env or {}))
-        return json.loads(result.stdout)["ranks"]
+        return as_json("plan", folder, *flags, env=os.environ | (env or {}))["ranks"]
 
     ours = "-np 2 -q int8 --max-model-len 8192 --max-num-batched-tokens 16182"
     theirs = planned("--quantize", "bitsandbytes", env=env)
@@ -83,8 +89,7 @@ def test_a_tgi_line_with_its_variables(serve, pb, folder):
 
 
 def test_the_kv_pool_bounds_a_context_that_is_left_out():
-    answer = json.loads(lockstep("plan", MODEL, "--max-batch-total-tokens", 640, "--json").stdout)
-    assert answer["max_model_len"] == 640
+    assert as_json("plan", MODEL, "--max-batch-total-tokens", 640)["max_model_len"] == 640
 
 
 @pytest.mark.parametrize(
@@ -169,8 +174,8 @@ def test_a_whole_line_in_one_argument_is_not_quoted():
 
 def test_run_heeds_neither_a_port_nor_a_key():
     env = os.environ | {"PORT": "junk", "API_KEY": "k", "LOCKSTEP_API_KEY": "k"}
-    result = lockstep("run", MODEL, "--prompt", "Hi", "--max_tokens", 1, "--json", env=env)
-    assert len(json.loads(result.stdout)["token_ids"]) == 1
+    answer = as_json("run", MODEL, "--prompt", "Hi", "--max_tokens", 1, env=env)
+    assert len(answer["token_ids"]) == 1
 
 
 def test_listening_beyond_loopback_without_a_key_is_warned_of(tmp_path):

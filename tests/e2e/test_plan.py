@@ -7,6 +7,7 @@ import signal
 import subprocess
 
 import pytest
+from memory_loads import MIB, planned_peak
 
 from tests.checkpoint.hub.mock_hub import REPO, MockHub
 from tests.e2e.harness import (
@@ -15,6 +16,7 @@ from tests.e2e.harness import (
     MODELS,
     TIMEOUT,
     WORKER,
+    as_json,
     assert_refused,
     copy_model,
     lockstep,
@@ -24,7 +26,6 @@ GEMMA = FIXTURES / "configs" / "gemma-3-27b-it"
 LLAMA = FIXTURES / "configs" / "llama-3.1-8b"
 TINY = MODELS / "smollm2"
 EMULATED = BUILD / "tests" / "emulated"
-MIB = 1 << 20
 GIB = 1 << 30
 
 
@@ -38,23 +39,23 @@ def plan(*arguments):
 
 
 def status(server):
-    return json.loads(lockstep("status", "--server", server.address, "--json").stdout)
-
-
-def peak(rank):
-    return sum(rank[f"{part}_bytes"] for part in ("weights", "workspace", "overhead", "kv_ceiling"))
+    return as_json("status", "--server", server.address)
 
 
 def test_gemma_takes_two_a100s_for_its_full_context():
     one = plan(GEMMA, "--gpu", "A100-40GB", "-np", 1)
     assert not one["fits"]
-    assert one["shortfall"]["bytes"] == peak(one["ranks"][0]) - one["ranks"][0]["budget_bytes"]
+    assert (
+        one["shortfall"]["bytes"] == planned_peak(one["ranks"][0]) - one["ranks"][0]["budget_bytes"]
+    )
     suggested = [suggestion["flags"] for suggestion in one["suggestions"]]
     assert suggested == [["-np", "2"], ["--quantization", "int8"]]
 
     two = plan(GEMMA, "--gpu", "A100-40GB", "-np", 2)
     assert (two["fits"], two["max_model_len"], two["notes"]) == (True, 131072, [])
-    assert all(peak(rank) <= rank["budget_bytes"] < 0.92 * 40 * GIB for rank in two["ranks"])
+    assert all(
+        planned_peak(rank) <= rank["budget_bytes"] < 0.92 * 40 * GIB for rank in two["ranks"]
+    )
     assert plan(GEMMA, "--gpu", "a100 40gb") == two
     # Two cards of 1,555 GB/s read 27.0 billion weights of two bytes for each token.
     assert two["tokens_per_second_bound"] == pytest.approx(2 * 1555 / (2 * 27.0), rel=0.01)
@@ -256,7 +257,7 @@ def test_each_suggestion_starts_and_serves(serve, pb, tmp_path):
     model = copy_model(TINY, tmp_path / "model", max_position_embeddings=32768)
     flags = ("--max-model-len", 32768, "--max-num-seqs", 64)
     smallest = plan(model, *flags, "--memory-limit", 1)["ranks"][0]
-    flags += ("--memory-limit", peak(smallest) - 4 * MIB)
+    flags += ("--memory-limit", planned_peak(smallest) - 4 * MIB)
     expected = {"--max-model-len", "-np", "--memory-limit", "--max-num-batched-tokens"}
     assert_each_suggestion_serves(serve, pb, model, flags, expected)
 
@@ -336,7 +337,7 @@ class TestOnThisHostsGpus:
         (rank,) = status(server)["ranks"]
         assert "more overhead than planned" in server.log
         assert rank["kv_ceiling_bytes"] <= planned["kv_ceiling_bytes"] - 64 * MIB
-        assert peak(rank) <= rank["budget_bytes"] == 1200 * MIB
+        assert planned_peak(rank) <= rank["budget_bytes"] == 1200 * MIB
         assert_answers(server, pb)
 
         monkeypatch.setenv("LOCKSTEP_EMULATED_CONTEXT", str(1200 * MIB))

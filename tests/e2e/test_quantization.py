@@ -10,6 +10,7 @@ from tests.e2e.harness import (
     MODELS,
     SMOLLM2,
     TIMEOUT,
+    as_json,
     assert_refused,
     copy_model,
     lockstep,
@@ -17,12 +18,6 @@ from tests.e2e.harness import (
 
 AWQ = FIXTURES / "quantized" / "awq_g128"
 CONFIGS = FIXTURES / "configs"
-
-
-def as_json(*arguments):
-    result = lockstep(*arguments, "--json")
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
 
 
 def status(server):

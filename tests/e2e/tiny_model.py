@@ -1,12 +1,11 @@
 """The tiny Llama 3 that the tests of the APIs serve, with what transformers recorded of it."""
 
-import json
-
 import numpy as np
+from memory_loads import planned_peak
 from safetensors import safe_open
 from tokenizers import Tokenizer
 
-from tests.e2e.harness import MODELS, copy_model, lockstep
+from tests.e2e.harness import MODELS, as_json, copy_model
 
 MODEL = MODELS / "llama3"
 CONTEXT = 131072  # Far more than a test waits for, so only a cancellation ends a request.
@@ -30,6 +29,5 @@ def copy_with_long_context(parent):
 def serve_tightly(serve, folder):
     """Runs two requests at a time, and has not a byte more than its plan needs."""
     flags = [folder, "--max-num-seqs", 2, "--kv-cache-policy", "fixed", "--threads", 1]
-    [rank] = json.loads(lockstep("plan", *flags, "--json").stdout)["ranks"]
-    parts = "weights", "workspace", "overhead", "kv_ceiling"
-    return serve(*flags, "--memory-limit", sum(rank[f"{p}_bytes"] for p in parts))
+    [rank] = as_json("plan", *flags)["ranks"]
+    return serve(*flags, "--memory-limit", planned_peak(rank))
