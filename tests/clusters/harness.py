@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.harness import LOCKSTEP, TIMEOUT, Job, wait_or_kill
+from tests.e2e.harness import LOCKSTEP, MODELS, TIMEOUT, Job, wait_or_kill
 
 NEAR, FAR = "10.77.0.1", "10.77.0.2"  # The hosts of with-two-hosts. Commands run on the first.
 PROGRAMS = {"with-two-hosts": ["ip"], "with-slurm": ["ip", "munged", "slurmctld", "slurmd", "srun"]}
@@ -24,6 +24,16 @@ HOLD = (
     "import json, os; print(json.dumps([os.getpid(), {**os.environ}]), flush=True); os.read(0, 1)"
 )
 CLONE_NEWNET = 0x40000000
+
+# A job for tests of where ranks run, and a question for `run` and one for `serve`.
+MODEL = MODELS / "smollm2"
+ASK = ("--prompt", "Hello", "--max-tokens", 12, "--temperature", 0, "--ignore-eos", "--json")
+HI = {"prompt": "Hi", "max_tokens": 2}
+
+
+def environment_of(pid):
+    entries = Path(f"/proc/{pid}/environ").read_text().split("\0")
+    return dict(entry.partition("=")[::2] for entry in entries)
 
 
 @functools.cache

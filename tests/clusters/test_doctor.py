@@ -13,24 +13,22 @@ import pytest
 
 from tests.clusters.harness import FAR, NEAR, may_make_namespaces
 from tests.e2e.harness import (
-    BUILD,
+    EMULATED,
     LOCKSTEP,
     MODELS,
+    MPIRUN,
     TIMEOUT,
     WORKER,
     assert_refused,
     lockstep,
+    needs_emulator,
     wait_until,
 )
 
 MODEL = MODELS / "qwen3"
 SMALL = ("--max-model-len", 64, "--max-num-seqs", 1, "--max-num-batched-tokens", 8)
-EMULATED = BUILD / "tests" / "emulated"
 GPUS = {"LD_LIBRARY_PATH": str(EMULATED), "CUDA_VISIBLE_DEVICES": "0,1,2"}
 GPU_0, GPU_1 = "GPU-67707530", "GPU-67707531"  # How the emulator's UUIDs start.
-MPIRUN = ("mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "pml", "ob1")
-
-needs_gpus = pytest.mark.skipif(not EMULATED.exists(), reason="built without the CUDA toolkit")
 
 
 def run(*command, **variables):
@@ -93,7 +91,7 @@ def test_without_mpirun_it_still_examines_this_host(tmp_path):
     assert len(report["ranks"]) == 1
 
 
-@needs_gpus
+@needs_emulator
 def test_it_examines_every_gpu_of_the_inherited_list():
     report = doctor(**GPUS | {"CUDA_VISIBLE_DEVICES": f"{GPU_1},5,{GPU_0}"})
     assert errors(report) == []
@@ -104,7 +102,7 @@ def test_it_examines_every_gpu_of_the_inherited_list():
     assert all_reduces(report) == [("correct", "NCCL")] * 3
 
 
-@needs_gpus
+@needs_emulator
 def test_what_is_wrong_with_gpus_is_found():
     fault = "LOCKSTEP_EMULATED_FAULT"
     cases = [
@@ -126,7 +124,7 @@ def test_what_is_wrong_with_gpus_is_found():
         assert len(errors(report)) == (severity == "error")
 
 
-@needs_gpus
+@needs_emulator
 @pytest.mark.parametrize(
     ("devices", "text"),
     [
@@ -139,7 +137,7 @@ def test_gpus_that_nccl_cannot_join_are_refused(devices, text):
     assert_refused(run(*command, **GPUS | {"CUDA_VISIBLE_DEVICES": devices}), 2, text)
 
 
-@needs_gpus
+@needs_emulator
 @pytest.mark.skipif(not {0, 1} <= os.sched_getaffinity(0), reason="needs CPUs 0 and 1")
 def test_ranks_sit_on_the_nodes_of_a_mock_topology(tmp_path):
     """CPU 0 is node 0 and CPU 1 is node 1; GPU 0 is on node 1 and GPU 1 on node 0."""
@@ -203,7 +201,7 @@ def in_sbatch(slurm, tmp_path_factory):
         "per-task": (*gpus, *srun, "--mpi=pmix", "--gpus-per-task=1", *serve),
         "bound": (*gpus, *srun, "--mpi=pmix", "--gpu-bind=single:1", *serve),
         "plain": examine,
-        "mpirun": (*MPIRUN, "-np", 1, *examine),
+        "mpirun": (*MPIRUN, "--mca", "pml", "ob1", "-np", 1, *examine),
         "separate": (*srun, "--mpi=none", *examine, "-np", 1),
         "doctor": (*gpus, LOCKSTEP, "doctor", "--json"),
     }
@@ -242,13 +240,13 @@ def test_a_world_of_one_that_is_meant_is_left_alone(in_sbatch, name, num_worlds)
     assert in_sbatch[name].stdout.count('"rank":0') == num_worlds
 
 
-@needs_gpus
+@needs_emulator
 def test_gpus_bound_to_tasks_are_explained(in_sbatch):
     assert_explained_once(in_sbatch["per-task"], "--gpus-per-task=1 hides.*--gpus-per-node")
     assert_explained_once(in_sbatch["bound"], "--gpu-bind=single:1 hides.*--gpus-per-node")
 
 
-@needs_gpus
+@needs_emulator
 def test_it_takes_the_gpus_of_an_allocation(in_sbatch):
     report = report_of(in_sbatch["doctor"])
     assert errors(report) == []

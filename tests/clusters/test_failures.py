@@ -17,9 +17,10 @@ import pytest
 
 from tests.clusters.harness import FAR, NEAR, Cluster, HttpJob
 from tests.e2e.harness import (
-    BUILD,
+    EMULATED,
     LOCKSTEP,
     MODELS,
+    MPIRUN,
     TIMEOUT,
     WORKER,
     copy_model,
@@ -33,9 +34,7 @@ from tests.e2e.harness import (
 
 HOST = socket.gethostname()
 MODEL = MODELS / "smollm2"
-EMULATED = BUILD / "tests" / "emulated"
-MPIRUN = ("mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none")
-MPIRUN += ("--mca", "pml", "ob1")
+BARE_MPIRUN = (*MPIRUN, "--bind-to", "none", "--mca", "pml", "ob1")
 DEADLINE = 2
 SMALL = ("--load-format", "dummy", "--threads", 1, "--max-num-seqs", 2)
 ENDLESS = {"prompt": "Hi", "max_tokens": 100_000, "ignore_eos": True, "stream": True}
@@ -107,7 +106,9 @@ def serve(folder, model, *flags, **options):
 def serve_bare(folder, model, *flags, mpirun=("-np", 3), **options):
     """This mpirun ends no rank for another's sake, so each must exit by itself."""
     lenient = ("--mca", "orte_abort_on_non_zero_status", 0, "--enable-recovery")
-    return WatchedJob(folder, *MPIRUN, *lenient, *mpirun, WORKER, model, *SMALL, *flags, **options)
+    return WatchedJob(
+        folder, *BARE_MPIRUN, *lenient, *mpirun, WORKER, model, *SMALL, *flags, **options
+    )
 
 
 def last_event(stream):
@@ -230,7 +231,7 @@ def rest_and_suspension_are_no_failure(folder):
 
 def sigterm_drains(folder, ranks):
     model = roomy_model(folder)
-    bare = (*MPIRUN, "-np", 2, WORKER, model, *SMALL)
+    bare = (*BARE_MPIRUN, "-np", 2, WORKER, model, *SMALL)
     with WatchedJob(folder, *bare) if ranks else serve(folder, model, "-np", 2) as job:
         job.wait_for("ready:")
         with job.complete(ENDLESS | {"max_tokens": 300}) as stream:
@@ -244,7 +245,7 @@ def sigterm_drains(folder, ranks):
 
 def two_workers(folder, first, second, *flags):
     ranks = ("-np", 1, WORKER, *first, "--port=0", *flags, ":", "-np", 1, WORKER, *second, *flags)
-    return WatchedJob(folder, *MPIRUN, *ranks)
+    return WatchedJob(folder, *BARE_MPIRUN, *ranks)
 
 
 def a_stuck_rank_is_named(folder):
@@ -260,7 +261,7 @@ def a_stuck_rank_is_named(folder):
 def a_rank_that_never_joins(folder):
     flags = ("--step-timeout-seconds", 1, "--distributed-timeout-seconds", 1)
     absent = ("-np", 1, "sleep", TIMEOUT, ":")
-    with WatchedJob(folder, *MPIRUN, *absent, "-np", 1, WORKER, MODEL, *flags) as job:
+    with WatchedJob(folder, *BARE_MPIRUN, *absent, "-np", 1, WORKER, MODEL, *flags) as job:
         job.assert_fails_with("has waited 1s for the others to join")
 
 

@@ -11,10 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.clusters.harness import FAR, NEAR, Cluster
+from tests.clusters.harness import ASK, FAR, HI, MODEL, NEAR, Cluster, environment_of
 from tests.e2e.harness import (
     LOCKSTEP,
-    MODELS,
     TIMEOUT,
     WORKER,
     assert_refused,
@@ -24,15 +23,7 @@ from tests.e2e.harness import (
     wait_until,
 )
 
-MODEL = MODELS / "smollm2"
-ASK = ("--prompt", "Hello", "--max-tokens", 12, "--temperature", 0, "--ignore-eos", "--json")
-HI = {"prompt": "Hi", "max_tokens": 2}
 SECRETS = {"HF_TOKEN": "secret-1", "NCCL_DEBUG_FILE": "secret 2", "ASKED_FOR": "secret-3"}
-
-
-def environment_of(pid):
-    entries = Path(f"/proc/{pid}/environ").read_text().split("\0")
-    return dict(entry.partition("=")[::2] for entry in entries)
 
 
 def test_four_ranks_on_two_hosts_give_the_answer_of_one(two_hosts, tmp_path):

@@ -10,8 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.clusters.harness import HttpJob
-from tests.clusters.test_hosts import ASK, HI, MODEL, environment_of
+from tests.clusters.harness import ASK, HI, MODEL, HttpJob, environment_of
 from tests.e2e.harness import LOCKSTEP, ROOT, WORKER, copy_model, is_alive, lockstep, wait_until
 
 SCRIPTS = ROOT / "scripts" / "slurm"

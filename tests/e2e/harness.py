@@ -9,14 +9,18 @@ import time
 from contextlib import suppress
 
 import grpc
+import pytest
 from checkout import BUILD, EMULATED, FIXTURES, LOCKSTEP, ROOT, WORKER  # noqa: F401
 from process_tree import descendants, is_alive
 
 MODELS = FIXTURES / "models"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MPIRUN = ("mpirun", "--allow-run-as-root", "--oversubscribe")
 
 # Only there to turn a hang into a failure; no test measures time.
 TIMEOUT = 120
+
+needs_emulator = pytest.mark.skipif(not EMULATED.exists(), reason="built without the CUDA toolkit")
 
 
 def lockstep(*arguments, **options):

@@ -9,19 +9,19 @@ import grpc
 import pytest
 
 from tests.e2e.harness import (
-    BUILD,
+    EMULATED,
     MODELS,
+    MPIRUN,
     TIMEOUT,
     WORKER,
     assert_refused,
     descendants,
     is_alive,
     lockstep,
+    needs_emulator,
 )
-from tests.e2e.test_launch import MPIRUN
 
-EMULATED = BUILD / "tests" / "emulated"
-pytestmark = pytest.mark.skipif(not EMULATED.exists(), reason="built without the CUDA toolkit")
+pytestmark = needs_emulator
 
 MODEL = MODELS / "qwen3"
 SMALL = ("--max-model-len", 64, "--max-num-seqs", 2, "--max-num-batched-tokens", 32)

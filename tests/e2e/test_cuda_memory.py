@@ -7,10 +7,18 @@ from collections import Counter
 
 import pytest
 
-from tests.e2e.harness import MODELS, TIMEOUT, as_json, assert_refused, lockstep, wait_until
-from tests.e2e.test_cuda import EMULATED
+from tests.e2e.harness import (
+    EMULATED,
+    MODELS,
+    TIMEOUT,
+    as_json,
+    assert_refused,
+    lockstep,
+    needs_emulator,
+    wait_until,
+)
 
-pytestmark = pytest.mark.skipif(not EMULATED.exists(), reason="built without the CUDA toolkit")
+pytestmark = needs_emulator
 
 MIB = 1 << 20
 CARD_BYTES = 4096 * MIB

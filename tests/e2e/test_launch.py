@@ -18,6 +18,7 @@ import pytest
 from tests.e2e.harness import (
     LOCKSTEP,
     MODELS,
+    MPIRUN,
     TIMEOUT,
     WORKER,
     as_json,
@@ -31,7 +32,6 @@ from tests.e2e.harness import (
 )
 
 MODEL = MODELS / "smollm2"
-MPIRUN = ("mpirun", "--allow-run-as-root", "--oversubscribe")
 GREEDY = {"max_tokens": 12, "temperature": 0, "ignore_eos": True}
 
 

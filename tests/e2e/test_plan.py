@@ -11,21 +11,22 @@ from memory_loads import MIB, planned_peak
 
 from tests.checkpoint.hub.mock_hub import REPO, MockHub
 from tests.e2e.harness import (
-    BUILD,
+    EMULATED,
     FIXTURES,
     MODELS,
+    MPIRUN,
     TIMEOUT,
     WORKER,
     as_json,
     assert_refused,
     copy_model,
     lockstep,
+    needs_emulator,
 )
 
 GEMMA = FIXTURES / "configs" / "gemma-3-27b-it"
 LLAMA = FIXTURES / "configs" / "llama-3.1-8b"
 TINY = MODELS / "smollm2"
-EMULATED = BUILD / "tests" / "emulated"
 GIB = 1 << 30
 
 
@@ -287,7 +288,7 @@ def test_only_the_config_is_fetched(tmp_path, command, exit_code):
     assert [path.name for path in tmp_path.glob("hub/*/snapshots/*/*")] == ["config.json"]
 
 
-@pytest.mark.skipif(not EMULATED.exists(), reason="built without the CUDA toolkit")
+@needs_emulator
 class TestOnThisHostsGpus:
     @pytest.fixture(autouse=True)
     def gpus(self, monkeypatch):
@@ -318,7 +319,7 @@ class TestOnThisHostsGpus:
         flags = (TINY, "--dtype", "float32", "--max-model-len", 64, "--max-num-seqs", 2)
         flags += ("--max-num-batched-tokens", 32)
         cards = 'LOCKSTEP_EMULATED_MEMORY=$((8 << 30 >> OMPI_COMM_WORLD_RANK)) exec "$0" "$@"'
-        mpirun = ("mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none")
+        mpirun = (*MPIRUN, "--bind-to", "none")
         unlike = serve(*flags, program=(*mpirun, "-np", 2, "sh", "-c", cards, WORKER))
         assert "the shares are uneven, following the GPUs' memory" in unlike.log
         assert_serves_as_planned(unlike, plan(*flags, "--gpu-memory", "8GiB,4GiB"))

@@ -5,12 +5,17 @@ import os
 import re
 import subprocess
 
-import pytest
+from tests.e2e.harness import (
+    EMULATED,
+    MODELS,
+    MPIRUN,
+    TIMEOUT,
+    WORKER,
+    lockstep,
+    needs_emulator,
+    wait_until,
+)
 
-from tests.e2e.harness import BUILD, MODELS, TIMEOUT, WORKER, lockstep, wait_until
-from tests.e2e.test_launch import MPIRUN
-
-EMULATED = BUILD / "tests" / "emulated"
 MODEL = MODELS / "qwen3"
 SMALL = ("--max-model-len", 64, "--max-num-seqs", 2, "--max-num-batched-tokens", 32)
 
@@ -39,7 +44,7 @@ def test_ranks_must_agree_on_it():
     assert "--profile is " in result.stderr
 
 
-@pytest.mark.skipif(not EMULATED.exists(), reason="built without the CUDA toolkit")
+@needs_emulator
 def test_a_gpu_names_its_work_to_a_tracing_tool_only_when_asked():
     env = os.environ | {
         "CUDA_VISIBLE_DEVICES": "0",

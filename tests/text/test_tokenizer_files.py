@@ -9,7 +9,8 @@ from sentencepiece import sentencepiece_model_pb2
 from transformers import GPT2Tokenizer, Qwen2Tokenizer, TokenizersBackend
 
 from tests.text import vocabularies
-from tests.text.test_tokenizer import PROSE, decode, encode, varied_texts
+from tests.text.hard_texts import PROSE, varied_texts
+from tests.text.tokenizer_tool import decode, encode
 
 
 def flagged(content, **flags):
