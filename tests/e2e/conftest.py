@@ -7,6 +7,8 @@ from grpc_tools import protoc
 
 from tests.e2e.harness import LOCKSTEP, ROOT, Server
 
+pytest.register_assert_rewrite("tests.e2e.recorded_answers")  # So failures show their values.
+
 
 @pytest.fixture(scope="session", autouse=True)
 def no_gpus():

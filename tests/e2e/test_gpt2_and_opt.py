@@ -1,52 +1,26 @@
 """GPT-2 and OPT as they are published, against what scripts/record_*.py took from transformers."""
 
 import json
-from statistics import fmean
 
 import pytest
 
 from tests.e2e.harness import FIXTURES, MODELS, TIMEOUT, as_json, assert_refused, lockstep
+from tests.e2e.recorded_answers import assert_as_close_as_bf16, assert_greedy_answer
 
 GPT2 = "openai-community/gpt2"
 RECORDED = json.loads((FIXTURES / "gpt2_logprobs.json").read_text())
 FIXED_BYTES = ("weights_bytes", "workspace_bytes")
 
 
-def errors(logprobs, text):
-    return [abs(a - b) for a, b in zip(logprobs, text["logprobs_fp32"], strict=True)]
-
-
-def score(server, pb, text):
-    request = pb.GenerateRequest(
-        prompt=text["text"], sampling={"max_tokens": 0, "prompt_logprobs": 0}
-    )
-    scored = server.stub.Generate(request, timeout=TIMEOUT).prompt_logprobs
-    assert [token.token_id for token in scored] == text["token_ids"][1:]
-    return [token.logprob for token in scored]
-
-
 def test_gpt2_on_one_rank_is_as_close_to_fp32_as_transformers_in_bf16(serve, pb):
     server = serve(GPT2, "-np", 1, "--max-num-batched-tokens", 512)
     for text in RECORDED["texts"]:
-        ours, theirs = errors(score(server, pb, text), text), errors(text["logprobs_bf16"], text)
-        print(f"{text['name']}: mean {fmean(ours):.4f} against {fmean(theirs):.4f}")
-        assert fmean(ours) <= fmean(theirs)
-        assert max(ours) <= max(theirs)
+        assert_as_close_as_bf16(server, pb, text, prompt=text["text"])
 
 
 def assert_continues(model, recorded):
-    answer = as_json(
-        *("run", model, "-np", 2, "--dtype", "float32", "--raw", "--prompt", recorded["prompt"]),
-        *("--max-tokens", len(recorded["token_ids"]), "--temperature", 0),
-        *("--max-num-batched-tokens", 64),
-    )
-    assert answer == {
-        "text": recorded["text"],
-        "prompt_token_ids": recorded["prompt_token_ids"],
-        "token_ids": recorded["token_ids"],
-        "logprobs": pytest.approx(recorded["logprobs"], abs=2e-4),
-        "finish_reason": "length",
-    }
+    flags = ("-np", 2, "--max-num-batched-tokens", 64, "--raw", "--prompt", recorded["prompt"])
+    assert_greedy_answer(recorded, model, *flags)
 
 
 def test_gpt2_on_two_ranks_in_float32_gives_the_greedy_answer_of_transformers():
