@@ -115,7 +115,7 @@ def test_every_flag_of_help_is_in_the_reference():
 
 
 def test_troubleshooting_quotes_messages_that_exist():
-    paths = [*ROOT.glob("launcher/**/*.cc"), *ROOT.glob("worker/**/*.cc"), *ROOT.glob("cmake/*")]
+    paths = [*ROOT.glob("launcher/**/*.*"), *ROOT.glob("worker/**/*.*"), *ROOT.glob("cmake/*")]
     paths += ROOT.glob("scripts/install-*")
     # The compiler joins adjacent literals.
     sources = [re.sub(r'"\s+"', "", path.read_text()) for path in paths]
