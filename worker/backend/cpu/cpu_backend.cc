@@ -388,7 +388,7 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateCpuBackend(const JobPlan& job, Wo
   const RankPlan& rank = job.ranks[world.rank()];
   const CpuWorkspace sizes(job, world.rank());
   RETURN_IF_ERROR(CheckRoomOnHost(job, world));
-  ASSIGN_OR_RETURN(auto exchange, Exchange::Create(world, sizes.exchange_bytes));
+  ASSIGN_OR_RETURN(auto exchange, world.Agree(Exchange::Create(world, sizes.exchange_bytes)));
   ASSIGN_OR_RETURN(const CpuKernels* kernels, world.Agree(ChooseCpuKernels(job.precision)));
   if (job.deterministic) RETURN_IF_ERROR(CheckSameKernels(*kernels, world));
   auto pool = std::make_unique<ThreadPool>(rank.num_threads);
