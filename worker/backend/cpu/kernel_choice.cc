@@ -27,19 +27,19 @@ bool AgreesWithPortable(const CpuKernels& kernels) {
 absl::StatusOr<const CpuKernels*> ChooseCpuKernels(Precision precision) {
   const char* variable = std::getenv("LOCKSTEP_CPU_KERNELS");
   const absl::string_view wanted = absl::NullSafeStringView(variable);
-  std::vector<std::string> usable;
+  std::vector<std::string> others;
   for (const CpuKernels* kernels : SupportedCpuKernels()) {
     if (kernels->rounds_inputs && precision == Precision::kFloat32) continue;
-    if (!AgreesWithPortable(*kernels)) {
-      LOG(ERROR) << "the " << kernels->name << " kernels give wrong results on this CPU, so slower "
-                 << "ones are used; please report this";
+    if (!wanted.empty() && wanted != kernels->name) {
+      others.emplace_back(kernels->name);
       continue;
     }
-    if (wanted.empty() || wanted == kernels->name) return kernels;
-    usable.emplace_back(kernels->name);
+    if (AgreesWithPortable(*kernels)) return kernels;
+    LOG(ERROR) << "the " << kernels->name << " kernels give wrong results on this CPU, so slower "
+               << "ones are used; please report this";
   }
   return InvalidArgument("LOCKSTEP_CPU_KERNELS is ", wanted, ", but this CPU and --dtype allow ",
-                         absl::StrJoin(usable, ", "));
+                         absl::StrJoin(others, ", "));
 }
 
 absl::Status CheckSameKernels(const CpuKernels& kernels, World& world) {

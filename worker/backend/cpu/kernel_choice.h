@@ -12,7 +12,7 @@ namespace lockstep {
 bool AgreesWithPortable(const CpuKernels& kernels);
 
 // The fastest kernels that this CPU runs and that agree with the portable ones: no build machine
-// can test every instruction set. LOCKSTEP_CPU_KERNELS asks for others, by name.
+// can test every instruction set. LOCKSTEP_CPU_KERNELS names a set, and then no faster one runs.
 absl::StatusOr<const CpuKernels*> ChooseCpuKernels(Precision precision);
 
 // For --deterministic, since instruction sets round differently. Collective.
