@@ -5,8 +5,10 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdlib>
+#include <string>
 
 #include <absl/functional/function_ref.h>
+#include <absl/strings/str_cat.h>
 #include <glog/logging.h>
 
 #include "kernels/cuda/attention.h"
@@ -32,8 +34,11 @@ Variant Compare(absl::string_view kernel, float tolerance,
   if (error == cudaErrorMemoryAllocation)
     throw OutOfDeviceMemory();  // Loading a kernel takes some.
   if (error == cudaSuccess && std::ranges::equal(fast, plain, close)) return Variant::kFast;
-  LOG(ERROR) << "THE FAST " << kernel << " KERNEL GIVES WRONG RESULTS ON THIS GPU. Its plain twin "
-             << "is used instead, which is right but far slower; please report this";
+  const std::string fault = error == cudaSuccess ? "GIVES WRONG RESULTS ON THIS GPU"
+                                                 : absl::StrCat("FAILS TO LAUNCH ON THIS GPU (",
+                                                                cudaGetErrorString(error), ")");
+  LOG(ERROR) << "THE FAST " << kernel << " KERNEL " << fault << ". Its plain twin is used instead, "
+             << "which is right but far slower; please report this";
   return Variant::kPlain;
 }
 
