@@ -1,6 +1,8 @@
 lockstep_library(cuda_kernels
   SOURCES
     attention.cu
+    attention_decode.cu
+    attention_prefill.cu
     columns.cu
     fp8.cu
     matmul.cu
@@ -14,7 +16,8 @@ lockstep_library(cuda_kernels
 target_compile_options(lockstep_cuda_kernels PRIVATE
   --expt-relaxed-constexpr --ptxas-options=--warn-on-spills,--warn-on-local-memory-usage)
 # Without denormals, each exponential of the softmax is one instruction instead of four.
-set_source_files_properties(attention.cu PROPERTIES COMPILE_OPTIONS --ftz=true)
+set_source_files_properties(attention.cu attention_decode.cu attention_prefill.cu
+  PROPERTIES COMPILE_OPTIONS --ftz=true)
 
 # The host's side of the layout, apart from the kernels, which the tests compile a second time.
 lockstep_library(cuda_layout SOURCES quantized_layout.cc)
