@@ -13,12 +13,7 @@ int64_t ElementIndex(const PackedMatrix& matrix, int row, int column) {
 }
 
 void Store(float value, const PackedMatrix& matrix, int row, int column) {
-  const int64_t index = ElementIndex(matrix, row, column);
-  if (matrix.dtype == DType::kFloat32) {
-    reinterpret_cast<float*>(matrix.data)[index] = value;
-  } else {
-    reinterpret_cast<uint16_t*>(matrix.data)[index] = FloatToBFloat16(value);
-  }
+  StoreElement(value, matrix.data, matrix.dtype, ElementIndex(matrix, row, column));
 }
 
 // Spreads a row over its lane of a panel.
@@ -33,12 +28,6 @@ void CopyToLane(const std::byte* row, int row_bytes, std::byte* lane) {
 }
 
 }  // namespace
-
-float ElementToFloat(const void* elements, DType dtype, int64_t index) {
-  if (dtype == DType::kFloat32) return static_cast<const float*>(elements)[index];
-  const uint16_t bits = static_cast<const uint16_t*>(elements)[index];
-  return dtype == DType::kBFloat16 ? BFloat16ToFloat(bits) : Float16ToFloat(bits);
-}
 
 void PackRows(const void* source, DType source_dtype, int num_rows, int num_columns,
               const PackedMatrix& matrix, int first_row) {

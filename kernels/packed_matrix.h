@@ -66,6 +66,4 @@ void PackColumn(const float* source, int num_rows, const PackedMatrix& matrix, i
 // Reads one row, padding included.
 void UnpackRow(const PackedMatrix& matrix, int row, float* out);
 
-float ElementToFloat(const void* elements, DType dtype, int64_t index);
-
 }  // namespace lockstep

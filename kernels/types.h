@@ -59,4 +59,26 @@ constexpr float Float16ToFloat(uint16_t bits) {
   return std::bit_cast<float>(sign | magnitude) * 0x1p112F;
 }
 
+// For a value that fp16 holds exactly. The product undoes that of Float16ToFloat.
+constexpr uint16_t ExactFloat16(float value) {
+  const auto bits = std::bit_cast<uint32_t>(value * 0x1p-112F);
+  return (bits >> 16 & 0x8000) | (bits >> 13 & 0x7fff);
+}
+
+inline float ElementToFloat(const void* elements, DType dtype, int64_t index) {
+  if (dtype == DType::kFloat32) return static_cast<const float*>(elements)[index];
+  const uint16_t bits = static_cast<const uint16_t*>(elements)[index];
+  return dtype == DType::kBFloat16 ? BFloat16ToFloat(bits) : Float16ToFloat(bits);
+}
+
+// Rounds to bf16, but not to fp16, which must hold `value` exactly.
+inline void StoreElement(float value, void* elements, DType dtype, int64_t index) {
+  if (dtype == DType::kFloat32) {
+    static_cast<float*>(elements)[index] = value;
+  } else {
+    static_cast<uint16_t*>(elements)[index] =
+        dtype == DType::kBFloat16 ? FloatToBFloat16(value) : ExactFloat16(value);
+  }
+}
+
 }  // namespace lockstep

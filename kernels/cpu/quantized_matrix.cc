@@ -1,28 +1,12 @@
 #include "kernels/cpu/quantized_matrix.h"
 
 #include <algorithm>
-#include <bit>
 #include <cstring>
 
 #include "kernels/quantized_rows.h"
 
 namespace lockstep {
 namespace {
-
-// For a value that fp16 holds exactly. The product undoes that of Float16ToFloat.
-uint16_t ExactFloat16(float value) {
-  const auto bits = std::bit_cast<uint32_t>(value * 0x1p-112F);
-  return (bits >> 16 & 0x8000) | (bits >> 13 & 0x7fff);
-}
-
-void StoreScale(float scale, DType dtype, std::byte* panel, int lane) {
-  if (dtype == DType::kFloat32) {
-    reinterpret_cast<float*>(panel)[lane] = scale;
-  } else {
-    reinterpret_cast<uint16_t*>(panel)[lane] =
-        dtype == DType::kBFloat16 ? FloatToBFloat16(scale) : ExactFloat16(scale);
-  }
-}
 
 // Where a value is, from the start of its panel or of its group of zero points.
 struct Field {
@@ -81,7 +65,7 @@ void PackQuantizedRows(const QuantizedRows& rows, const PackedMatrix& matrix, in
     copy(rows.codes(row), layout.codes(panel), lane);
     const Field zero = ZeroField(format.bits(), lane);
     for (int group = 0; group < rows.num_groups(); ++group) {
-      StoreScale(rows.scales(row)[group], format.scale_dtype, layout.scales(panel, group), lane);
+      StoreElement(rows.scales(row)[group], layout.scales(panel, group), format.scale_dtype, lane);
       if (!format.has_zeros) continue;
       layout.zeros(panel, group)[zero.byte] |= std::byte{rows.zeros(row)[group]} << zero.shift;
     }

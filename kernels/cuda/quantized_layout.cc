@@ -1,18 +1,9 @@
 #include "kernels/cuda/quantized_layout.h"
 
-#include <bit>
 #include <cstring>
 
 namespace lockstep::cuda {
 namespace {
-
-// `dtype` holds the scale exactly, so nothing needs rounding.
-uint32_t ScaleBits(float scale, DType dtype) {
-  const auto bits = std::bit_cast<uint32_t>(scale);
-  if (dtype == DType::kFloat32) return bits;
-  if (dtype == DType::kBFloat16) return bits >> 16;
-  return (bits >> 16 & 0x8000) | (std::bit_cast<uint32_t>(scale * 0x1p-112F) >> 13 & 0x7fff);
-}
 
 void PackNibbles(std::span<const uint8_t> codes, QuantizedMatrix matrix, int row) {
   for (int first = 0; first < std::ssize(codes); first += kOctetColumns) {
@@ -44,13 +35,11 @@ QuantizedMatrix QuantizedMatrix::Of(const PackedMatrix& matrix) {
 
 void PackQuantizedRows(const QuantizedRows& rows, const QuantizedMatrix& matrix, int first_row) {
   const Quantization& format = matrix.format;
-  const int scale_bytes = ElementBytes(format.scale_dtype);
   for (int row = 0; row < rows.num_rows(); ++row) {
     (format.bits() == 4 ? PackNibbles : PackBytes)(rows.codes(row), matrix, first_row + row);
     for (int group = 0; group < matrix.num_groups; ++group) {
       const size_t index = matrix.GroupIndex(first_row + row, group);
-      const uint32_t scale = ScaleBits(rows.scales(row)[group], format.scale_dtype);
-      std::memcpy(matrix.scales + index * scale_bytes, &scale, scale_bytes);
+      StoreElement(rows.scales(row)[group], matrix.scales, format.scale_dtype, index);
       if (!format.has_zeros) continue;
       const size_t bit = index * format.bits();
       matrix.zeros[bit / 8] |= std::byte{rows.zeros(row)[group]} << bit % 8;

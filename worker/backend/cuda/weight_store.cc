@@ -16,14 +16,7 @@ constexpr int kReadBytes = 1 << 20;
 constexpr int kMaxReaders = 8;
 
 void Convert(const std::byte* source, DType from, int64_t count, DType to, std::byte* out) {
-  for (int64_t i = 0; i < count; ++i) {
-    const float value = ElementToFloat(source, from, i);
-    if (to == DType::kFloat32) {
-      At<float>(out, 0)[i] = value;
-    } else {
-      At<uint16_t>(out, 0)[i] = FloatToBFloat16(value);
-    }
-  }
+  for (int64_t i = 0; i < count; ++i) StoreElement(ElementToFloat(source, from, i), out, to, i);
 }
 
 }  // namespace
