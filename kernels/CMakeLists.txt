@@ -1,5 +1,5 @@
 lockstep_library(kernels
-  SOURCES packed_matrix.cc cpu/kernels.cc cpu/kv_store.cc cpu/probe.cc cpu/quantized_matrix.cc
+  SOURCES cpu/kernels.cc cpu/kv_store.cc cpu/panels.cc cpu/probe.cc cpu/quantized_matrix.cc
     cpu/isa/portable.cc)
 # A product is fused only where the source says so; otherwise a result could depend on which copy of
 # an unrolled loop computed it.

@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "kernels/cpu/panels.h"
 #include "kernels/kv_codes.h"
 
 namespace lockstep {

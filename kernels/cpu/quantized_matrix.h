@@ -1,6 +1,6 @@
 // The layout in which the CPU holds a quantized matrix.
 //
-// Rows form panels of 16, as in packed_matrix.h, and a vector lane again belongs to one row. A
+// Rows form panels of 16, as in panels.h, and a vector lane again belongs to one row. A
 // panel's codes are a run of vectors, in each of which a lane holds a few neighbouring columns:
 //
 //   int8        32 bits: four columns, as the integer dot product wants them

@@ -10,6 +10,7 @@
 #include <absl/strings/str_cat.h>
 #include <gmock/gmock.h>
 
+#include "kernels/cpu/panels.h"
 #include "kernels/cpu/quantized_matrix.h"
 #include "tests/kernels/emulated_kernels.h"
 #include "tests/support/activations.h"

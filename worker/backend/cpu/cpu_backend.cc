@@ -7,6 +7,7 @@
 
 #include <glog/logging.h>
 
+#include "kernels/cpu/panels.h"
 #include "kernels/cpu/quantized_matrix.h"
 #include "worker/backend/cpu/exchange.h"
 #include "worker/backend/cpu/kernel_choice.h"

@@ -1,4 +1,4 @@
-#include "kernels/packed_matrix.h"
+#include "kernels/cpu/panels.h"
 
 #include <cstring>
 
