@@ -1,7 +1,6 @@
 #include "worker/backend/cpu/cpu_backend.h"
 
 #include <algorithm>
-#include <atomic>
 #include <utility>
 #include <vector>
 
@@ -16,6 +15,7 @@
 #include "worker/backend/cpu/output_head.h"
 #include "worker/backend/cpu/paged_attention.h"
 #include "worker/backend/cpu/rows.h"
+#include "worker/backend/cpu/weight_store.h"
 #include "worker/base/arena.h"
 #include "worker/base/sizes.h"
 #include "worker/base/status.h"
@@ -39,7 +39,7 @@ class CpuBackend final : public Backend, private Operations, private RankMemory 
         kernels_(kernels),
         pool_(std::move(pool)),
         exchange_(std::move(exchange)),
-        weights_(std::move(weights)),
+        weights_(std::move(weights), job.weight_dtype, *pool_),
         workspace_(std::move(workspace)),
         cache_(std::move(cache)),
         matmul_(kernels, job.precision == Precision::kFloat32, *pool_,
@@ -74,7 +74,7 @@ class CpuBackend final : public Backend, private Operations, private RankMemory 
 
   MeasuredMemory Measure() override {
     MeasuredMemory memory = {
-        .weights_bytes = weights_.bytes_taken(),
+        .weights_bytes = weights_.used_bytes(),
         .workspace_bytes = workspace_.bytes_taken() + exchange_->allocated_bytes(),
         .kv_committed_bytes = cache_->committed_bytes()};
     if (const std::optional<int64_t> resident = ResidentBytes()) {
@@ -87,57 +87,21 @@ class CpuBackend final : public Backend, private Operations, private RankMemory 
 
   PackedMatrix AllocateMatrix(int num_rows, int num_columns,
                               const Quantization& quantization) override {
-    const DType dtype = job_.weight_dtype;
-    return {
-        weights_.Take<std::byte>(MatrixBytes(dtype, quantization, num_rows, num_columns)).data(),
-        dtype, Padded(num_rows), Padded(num_columns), quantization};
+    return weights_.AllocateMatrix(num_rows, num_columns, quantization);
   }
-
-  // A few panels at a time, so that rows are packed while they are still in the cache.
   absl::Status LoadRows(const MatrixSource& source, const PackedMatrix& matrix,
                         int first_row) override {
-    constexpr int kStagingBytes = 128 << 10;
-    const int row_bytes = source.num_columns * ElementBytes(source.dtype);
-    const int batch_rows =
-        RoundUp(std::max(CeilDiv(kStagingBytes, row_bytes), source.rows_per_read), kPanelRows);
-    struct Loader {
-      std::vector<std::byte> staging;
-      absl::Status status;
-    };
-    std::vector<Loader> loaders(pool_->num_threads());
-    pool_->Run(CeilDiv(source.num_rows, batch_rows), [&](int batch, int thread) {
-      auto& [staging, status] = loaders[thread];
-      const Range rows = {batch * batch_rows, std::min((batch + 1) * batch_rows, source.num_rows)};
-      staging.resize(int64_t{rows.size()} * row_bytes);
-      status.Update(source.read(rows, staging.data()));
-      PackRows(staging.data(), source.dtype, rows.size(), source.num_columns, matrix,
-               first_row + rows.begin);
-    });
-    for (const Loader& loader : loaders) RETURN_IF_ERROR(loader.status);
-    return absl::OkStatus();
+    return weights_.LoadRows(source, matrix, first_row);
   }
-
   absl::Status LoadQuantizedRows(const QuantizedSource& source, const PackedMatrix& matrix,
                                  int first_row) override {
-    const QuantizedStaging staging(source.num_rows, matrix.columns, pool_->num_threads());
-    std::vector<absl::Status> statuses(staging.num_loaders);
-    std::atomic<int> next_row = 0;
-    pool_->Run(staging.num_loaders, [&](int loader, int /*thread*/) {
-      QuantizedRows batch;
-      for (int row; (row = next_row.fetch_add(staging.batch_rows)) < source.num_rows;) {
-        statuses[loader] =
-            source.read({row, std::min(row + staging.batch_rows, source.num_rows)}, batch);
-        if (!statuses[loader].ok()) return;
-        PackQuantizedRows(batch, matrix, first_row + row);
-      }
-    });
-    for (const absl::Status& status : statuses) RETURN_IF_ERROR(status);
-    return absl::OkStatus();
+    return weights_.LoadQuantizedRows(source, matrix, first_row);
   }
-
-  const float* LoadVector(std::span<const float> values) override { return LoadPadded(values); }
+  const float* LoadVector(std::span<const float> values) override {
+    return weights_.LoadVector(values);
+  }
   const int32_t* LoadIndices(std::span<const int32_t> indices) override {
-    return LoadPadded(indices);
+    return weights_.LoadIndices(indices);
   }
 
   DeviceStopwatch* StartProfiling(Stopwatch& host) override {
@@ -147,7 +111,7 @@ class CpuBackend final : public Backend, private Operations, private RankMemory 
   }
 
   absl::Status WarmUp(Forward /*forward*/) override {
-    CHECK_EQ(weights_.bytes_left(), 0) << "the plan counts weights that were not loaded";
+    weights_.FinishLoading();
     return absl::OkStatus();
   }
 
@@ -241,13 +205,6 @@ class CpuBackend final : public Backend, private Operations, private RankMemory 
     pool_->RunRanges(num_rows(), kRowsPerThread, [&](Range range) {
       for (int row = range.begin; row < range.end; ++row) visit(row);
     });
-  }
-
-  template <typename T>
-  const T* LoadPadded(std::span<const T> values) {
-    const std::span<T> vector = weights_.Take<T>(Padded(static_cast<int>(values.size())));
-    std::ranges::copy(values, vector.begin());
-    return vector.data();
   }
 
   // `product` brings only what concerns a gate and an activation.
@@ -346,7 +303,7 @@ class CpuBackend final : public Backend, private Operations, private RankMemory 
   const CpuKernels& kernels_;
   std::unique_ptr<ThreadPool> pool_;
   std::unique_ptr<Exchange> exchange_;
-  Arena weights_;
+  WeightStore weights_;
   Arena workspace_;
   std::unique_ptr<KvMemory> cache_;
   ParallelMatMul matmul_;
