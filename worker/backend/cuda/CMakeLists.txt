@@ -4,9 +4,9 @@ lockstep_library(cuda_probes
   PUBLIC lockstep::base lockstep::cuda_headers lockstep::cuda_layout)
 
 add_library(lockstep_cuda_backend OBJECT
-  blas.cc cuda_backend.cc event_stopwatch.cc fp8_matmul.cc kernel_choice.cc kv_memory.cc module.cc
-  multiplier.cc nccl_comm.cc nccl_reducer.cc nvml.cc operations.cc page_copies.cc process_meter.cc
-  runtime.cc step_inputs.cc tile_timing.cc weight_store.cc)
+  blas.cc blas_checks.cc cuda_backend.cc event_stopwatch.cc fp8_matmul.cc kernel_choice.cc
+  kv_memory.cc module.cc multiplier.cc nccl_comm.cc nccl_reducer.cc nvml.cc operations.cc
+  page_copies.cc process_meter.cc runtime.cc step_inputs.cc tile_timing.cc weight_store.cc)
 target_link_libraries(lockstep_cuda_backend
   PUBLIC lockstep::cluster lockstep::cuda_probes ${CMAKE_DL_LIBS})
 

@@ -10,8 +10,8 @@
 #include <absl/cleanup/cleanup.h>
 #include <glog/logging.h>
 
+#include "worker/backend/cuda/blas_checks.h"
 #include "worker/backend/cuda/event_stopwatch.h"
-#include "worker/backend/cuda/fp8_matmul.h"
 #include "worker/backend/cuda/kv_memory.h"
 #include "worker/backend/cuda/operations.h"
 #include "worker/backend/cuda/page_copies.h"

@@ -5,11 +5,9 @@
 #include <cstddef>
 #include <span>
 
-#include <absl/status/statusor.h>
+#include <absl/status/status.h>
 
 #include "worker/backend/cuda/blas.h"
-#include "worker/backend/cuda/kernel_choice.h"
-#include "worker/plan/job_plan.h"
 
 namespace lockstep::cuda {
 
@@ -23,11 +21,5 @@ struct Fp8Scratch {
 // Rounds each token's input to E4M3, the same way in any batch.
 absl::Status MultiplyInFp8(const Blas& blas, const MatMulParams& product, Fp8Scratch scratch,
                            cudaStream_t stream);
-
-// Whether the options ask for that, the job and the GPU allow it, and it agrees with the plain
-// kernel here. If they ask in vain, it warns.
-absl::StatusOr<bool> ChooseFp8MatMul(const JobPlan& job, const EngineOptions& options,
-                                     const cudaDeviceProp& gpu, const KernelChoice& kernels,
-                                     const Blas* blas, cudaStream_t stream);
 
 }  // namespace lockstep::cuda

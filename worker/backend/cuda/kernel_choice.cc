@@ -12,9 +12,9 @@
 #include <glog/logging.h>
 
 #include "kernels/cuda/attention.h"
-#include "kernels/random.h"
 #include "worker/backend/cuda/device_array.h"
 #include "worker/backend/cuda/probes.h"
+#include "worker/backend/cuda/runtime.h"
 #include "worker/base/quote.h"
 #include "worker/base/status.h"
 
@@ -107,41 +107,6 @@ KernelChoice CommonChoice(std::span<const KernelChoice> choices) {
     common.start_early = common.start_early && choice.start_early;
   }
   return common;
-}
-
-// Small whole numbers, so that every order of summation gives the same bits.
-absl::Status CheckBlas(const Blas& blas, cudaStream_t stream) try {
-  constexpr int kTokens = kMaxSkinnyTokens + 1;
-  constexpr int kOutputs = 32;
-  constexpr int kDepth = 64;
-  const auto value = [](int row, int column) {
-    return static_cast<float>(SplitMix(row, column) % 7) - 3;
-  };
-  std::vector<uint16_t> rows;  // The weight's, then the input's.
-  for (int i = 0; i < (kOutputs + kTokens) * kDepth; ++i)
-    rows.push_back(FloatToBFloat16(value(i / kDepth, i % kDepth)));
-  std::vector<float> expected(size_t{kTokens} * kOutputs);
-  const DeviceArray out(expected);
-  for (int i = 0; i < std::ssize(expected); ++i) {
-    for (int k = 0; k < kDepth; ++k)
-      expected[i] += value(kOutputs + i / kOutputs, k) * value(i % kOutputs, k);
-  }
-
-  const DeviceArray operands(rows);
-  RETURN_IF_ERROR(blas.Multiply({.dtype = DType::kBFloat16,
-                                 .input = {operands.data() + kOutputs * kDepth, kDepth},
-                                 .num_tokens = kTokens,
-                                 .num_outputs = kOutputs,
-                                 .depth = kDepth,
-                                 .weight = operands.data(),
-                                 .out = {out.data(), kOutputs},
-                                 .out_dtype = DType::kFloat32},
-                                stream));
-  if (out.Read() == expected) return absl::OkStatus();
-  return absl::InternalError(
-      "cuBLASLt gives wrong results on this GPU; please report this, or use --device cpu");
-} catch (const OutOfDeviceMemory&) {
-  return DoesNotFit("the check of cuBLASLt");
 }
 
 }  // namespace lockstep::cuda

@@ -5,7 +5,6 @@
 #include <absl/status/statusor.h>
 
 #include "kernels/cuda/kernels.h"
-#include "worker/backend/cuda/blas.h"
 #include "worker/plan/job_plan.h"
 
 namespace lockstep::cuda {
@@ -27,8 +26,5 @@ absl::StatusOr<KernelChoice> ChooseKernels(const JobPlan& job);
 // Twins round differently, so ranks that must give the same bits take only the fast kernels that
 // all of them chose.
 KernelChoice CommonChoice(std::span<const KernelChoice> choices);
-
-// cuBLASLt has no twin to fall back on, so a wrong product is an error.
-absl::Status CheckBlas(const Blas& blas, cudaStream_t stream);
 
 }  // namespace lockstep::cuda
