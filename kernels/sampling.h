@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <cstdint>
 
 #include "kernels/types.h"
@@ -58,5 +59,45 @@ struct ReadoutResult {
   TokenLogprob chosen;
   std::array<TokenLogprob, kMaxTopLogprobs> top;  // The first `num_top`, the likeliest first.
 };
+
+// The rules that every sampler follows, on the host or on a GPU.
+
+constexpr bool HasPenalties(const SamplingParams& params) {
+  return params.repetition_penalty != 1 || params.frequency_penalty != 0 ||
+         params.presence_penalty != 0;
+}
+
+// For a token that is in the prompt, or `count` times in the output, or both.
+constexpr float Penalized(const SamplingParams& params, float logit, float count) {
+  constexpr float kLimit = 1e30F;  // An extreme penalty must not make a logit infinite.
+  logit = logit > 0 ? logit / params.repetition_penalty : logit * params.repetition_penalty;
+  if (count > 0) logit -= count * params.frequency_penalty + params.presence_penalty;
+  return logit < -kLimit ? -kLimit : logit > kLimit ? kLimit : logit;
+}
+
+constexpr bool IsGreedy(const SamplingParams& params) {
+  return params.temperature < kGreedyTemperature || params.top_k == 1;
+}
+
+constexpr bool HasTopK(const SamplingParams& params, int vocab_size) {
+  return params.top_k > 0 && params.top_k < vocab_size;
+}
+
+// The highest floor from `lowest` to 1 that keeps enough. Positive floats are ordered like their
+// bits, so thirty passes find it exactly, with no sort.
+template <typename KeepsEnough>
+constexpr float HighestFloor(float lowest, KeepsEnough keeps_enough) {
+  auto low = std::bit_cast<uint32_t>(lowest);
+  auto high = std::bit_cast<uint32_t>(1.0F);
+  while (low < high) {
+    const uint32_t middle = high - (high - low) / 2;
+    if (keeps_enough(std::bit_cast<float>(middle))) {
+      low = middle;
+    } else {
+      high = middle - 1;
+    }
+  }
+  return std::bit_cast<float>(low);
+}
 
 }  // namespace lockstep

@@ -276,23 +276,6 @@ __global__ void __launch_bounds__(kMaxThreads) MergeSlicesKernel(const SamplerPa
 
 // ---- The plain twin: a block for each readout, which finds its thresholds by bisection ----
 
-// The highest floor from `lowest` to 1 that keeps enough. Positive floats are ordered as their
-// bits.
-template <typename KeepsEnough>
-LOCKSTEP_DEVICE float HighestFloor(float lowest, KeepsEnough keeps_enough) {
-  uint32_t low = __float_as_uint(lowest);
-  uint32_t high = __float_as_uint(1);
-  while (low < high) {
-    const uint32_t middle = high - (high - low) / 2;
-    if (keeps_enough(__uint_as_float(middle))) {
-      low = middle;
-    } else {
-      high = middle - 1;
-    }
-  }
-  return __uint_as_float(low);
-}
-
 LOCKSTEP_DEVICE TokenId SamplePlainly(const SamplingParams& params, RowInput row,
                                       DenseLogits logits, Reducer& reducer) {
   const Candidate likeliest = Likeliest(logits, reducer);

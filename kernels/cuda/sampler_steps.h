@@ -13,6 +13,7 @@
 #include "kernels/cuda/common.h"
 #include "kernels/cuda/sampler.h"
 #include "kernels/random.h"
+#include "kernels/sampling.h"
 
 namespace lockstep::cuda {
 
@@ -205,10 +206,7 @@ LOCKSTEP_DEVICE void AddBiases(const LogitBias* biases, Range entries, DenseLogi
 LOCKSTEP_DEVICE void Penalize(const Readout& readout, const TokenId* history, int length,
                               DenseLogits logits, int* uses) {
   const SamplingParams& params = readout.sampling;
-  if (params.repetition_penalty == 1 && params.frequency_penalty == 0 &&
-      params.presence_penalty == 0) {
-    return;
-  }
+  if (!HasPenalties(params)) return;
   for (int i = ThreadIndex(); i < logits.tokens.size(); i += NumThreads()) uses[i] = 0;
   __syncthreads();
 
@@ -233,14 +231,9 @@ LOCKSTEP_DEVICE void Penalize(const Readout& readout, const TokenId* history, in
   }
   __syncthreads();
 
-  constexpr float kLimit = 1e30F;  // An extreme penalty must not make a logit infinite.
   for (int i = ThreadIndex(); i < logits.tokens.size(); i += NumThreads()) {
     if (uses[i] == 0) continue;
-    const auto count = static_cast<float>(uses[i] >> 1);
-    float logit = logits.values[i];
-    logit = logit > 0 ? logit / params.repetition_penalty : logit * params.repetition_penalty;
-    if (count > 0) logit -= count * params.frequency_penalty + params.presence_penalty;
-    logits.values[i] = fminf(fmaxf(logit, -kLimit), kLimit);
+    logits.values[i] = Penalized(params, logits.values[i], static_cast<float>(uses[i] >> 1));
   }
 }
 
@@ -254,14 +247,6 @@ LOCKSTEP_DEVICE void Adjust(const SamplerParams& p, const Readout& readout, RowI
 }
 
 // ---- The draw ----
-
-constexpr bool IsGreedy(const SamplingParams& params) {
-  return params.temperature < kGreedyTemperature || params.top_k == 1;
-}
-
-constexpr bool HasTopK(const SamplingParams& params, int vocab_size) {
-  return params.top_k > 0 && params.top_k < vocab_size;
-}
 
 // Each token draws an exponential time, divided by its weight, and the earliest wins.
 class Race {

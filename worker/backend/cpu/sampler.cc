@@ -1,7 +1,6 @@
 #include "worker/backend/cpu/sampler.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <limits>
 #include <utility>
@@ -28,39 +27,14 @@ void FindTop(std::span<const float> logits, float log_total, std::span<TokenLogp
 // Touches only the entries of tokens in the history, so `counts` needs no clearing.
 void Penalize(const SamplingParams& params, std::span<const TokenId> history, int prompt_length,
               std::span<float> logits, std::span<float> counts) {
-  if (params.repetition_penalty == 1 && params.frequency_penalty == 0 &&
-      params.presence_penalty == 0) {
-    return;
-  }
+  if (!HasPenalties(params)) return;
   constexpr float kDone = -1;
-  constexpr float kLimit = 1e30F;  // An extreme penalty must not make a logit infinite.
   for (const TokenId token : history) counts[token] = 0;
   for (const TokenId token : history.subspan(prompt_length)) ++counts[token];
   for (const TokenId token : history) {
     const float count = std::exchange(counts[token], kDone);
-    if (count == kDone) continue;
-    float logit = logits[token];
-    logit = logit > 0 ? logit / params.repetition_penalty : logit * params.repetition_penalty;
-    if (count > 0) logit -= count * params.frequency_penalty + params.presence_penalty;
-    logits[token] = std::clamp(logit, -kLimit, kLimit);
+    if (count != kDone) logits[token] = Penalized(params, logits[token], count);
   }
-}
-
-// The highest floor from `lowest` to 1 that keeps enough. Positive floats are ordered like their
-// bits, so thirty vectorized passes find it exactly, with no sort.
-template <typename KeepsEnough>
-float HighestFloor(float lowest, KeepsEnough keeps_enough) {
-  auto low = std::bit_cast<uint32_t>(lowest);
-  auto high = std::bit_cast<uint32_t>(1.0F);
-  while (low < high) {
-    const uint32_t middle = high - (high - low) / 2;
-    if (keeps_enough(std::bit_cast<float>(middle))) {
-      low = middle;
-    } else {
-      high = middle - 1;
-    }
-  }
-  return std::bit_cast<float>(low);
 }
 
 // Top-k, top-p and min-p each keep the tokens above some weight. The greatest weight is 1.
@@ -68,7 +42,7 @@ float LeastWeightKept(const CpuKernels& kernels, const SamplingParams& params,
                       std::span<const float> weights) {
   const int size = static_cast<int>(weights.size());
   float floor = std::numeric_limits<float>::min();
-  if (params.top_k > 0 && params.top_k < size) {
+  if (HasTopK(params, size)) {
     floor = HighestFloor(floor, [&](float candidate) {
       return kernels.count_from(weights.data(), size, candidate) >=
              static_cast<float>(params.top_k);
@@ -106,7 +80,7 @@ TokenId Sample(const CpuKernels& kernels, const SamplingParams& params, int posi
                std::span<float> logits) {
   const int size = static_cast<int>(logits.size());
   const float max = kernels.max(logits.data(), size);
-  if (params.temperature < kGreedyTemperature || params.top_k == 1) {
+  if (IsGreedy(params)) {
     return static_cast<TokenId>(std::find(logits.begin(), logits.end(), max) - logits.begin());
   }
   kernels.exponentiate(logits.data(), size, max, 1 / params.temperature, logits.data());
