@@ -98,7 +98,7 @@ LOCKSTEP_DEVICE Scratch ScratchOf(const SamplerParams& p, int index) {
 struct SliceMemory {
   float logits[kSliceTokens];
   int uses[kSliceTokens];
-  Reducer reducer;
+  BlockReducer reducer;
 };
 
 __global__ void __launch_bounds__(kSliceThreads, 4) SummarizeSlicesKernel(const SamplerParams p) {
@@ -142,7 +142,7 @@ constexpr int kDigitBits = 8;
 constexpr int kDigits = 1 << kDigitBits;
 
 struct MergeMemory {
-  Reducer reducer;
+  BlockReducer reducer;
   int counts[kDigits];
   int digit;
   int rank_in_digit;
@@ -277,7 +277,7 @@ __global__ void __launch_bounds__(kMaxThreads) MergeSlicesKernel(const SamplerPa
 // ---- The plain twin: a block for each readout, which finds its thresholds by bisection ----
 
 LOCKSTEP_DEVICE TokenId SamplePlainly(const SamplingParams& params, RowInput row,
-                                      DenseLogits logits, Reducer& reducer) {
+                                      DenseLogits logits, BlockReducer& reducer) {
   const Candidate likeliest = Likeliest(logits, reducer);
   if (IsGreedy(params)) return likeliest.token;
 
@@ -300,7 +300,7 @@ LOCKSTEP_DEVICE TokenId SamplePlainly(const SamplingParams& params, RowInput row
 }
 
 __global__ void __launch_bounds__(kMaxThreads) PlainSamplerKernel(const SamplerParams p) {
-  auto& reducer = SharedMemory<Reducer>();
+  auto& reducer = SharedMemory<BlockReducer>();
   const int index = static_cast<int>(blockIdx.x);
   const Readout readout = p.readouts[index];
   const RowInput row = p.rows[readout.row];
@@ -330,7 +330,8 @@ int ThreadsFor(int vocab_size, int tokens_per_thread, int max_threads) {
 void ReadLogits(Variant variant, const SamplerParams& params, Stream stream) {
   const int row_threads = ThreadsFor(params.vocab_size, 96, kMaxThreads);
   if (variant == Variant::kPlain) {
-    Launch(PlainSamplerKernel, params.num_readouts, row_threads, sizeof(Reducer), stream, params);
+    Launch(PlainSamplerKernel, params.num_readouts, row_threads, sizeof(BlockReducer), stream,
+           params);
     return;
   }
   Launch(SummarizeSlicesKernel, dim3(CeilDiv(params.vocab_size, kSliceTokens), params.num_readouts),

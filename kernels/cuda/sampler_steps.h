@@ -72,7 +72,7 @@ LOCKSTEP_DEVICE Candidate BestOfWarp(Candidate own) {
 }
 
 // Lives in shared memory, and is free again when a call returns. A call need not be a barrier.
-struct Reducer {
+struct BlockReducer {
   float values[kWarpSize];
   TokenId tokens[kWarpSize];
 
@@ -129,7 +129,7 @@ LOCKSTEP_DEVICE void GatherLogits(const SamplerParams& p, int index, DenseLogits
   __syncthreads();
 }
 
-LOCKSTEP_DEVICE Candidate Likeliest(DenseLogits logits, Reducer& reducer) {
+LOCKSTEP_DEVICE Candidate Likeliest(DenseLogits logits, BlockReducer& reducer) {
   Candidate best = Candidate::None();
   logits.ForEach(EveryLogit{}, [&](TokenId token, float logit) { best.Challenge({logit, token}); });
   return reducer.Best(best);
@@ -144,7 +144,7 @@ struct Normalizer {
   LOCKSTEP_DEVICE float Logprob(float logit) const { return logit - (max + logf(sum)); }
 };
 
-LOCKSTEP_DEVICE Normalizer Normalize(DenseLogits logits, Reducer& reducer) {
+LOCKSTEP_DEVICE Normalizer Normalize(DenseLogits logits, BlockReducer& reducer) {
   const float max = Likeliest(logits, reducer).value;
   float sum = 0;
   logits.ForEach(EveryLogit{}, [&](TokenId, float logit) { sum += expf(logit - max) + logit * 0; });
@@ -154,7 +154,7 @@ LOCKSTEP_DEVICE Normalizer Normalize(DenseLogits logits, Reducer& reducer) {
 // Lists the `count` likeliest tokens, none of which lies below `bound`.
 template <typename Logits>
 LOCKSTEP_DEVICE void ListTop(const Logits& logits, float bound, int count, Normalizer normalizer,
-                             Reducer& reducer, ReadoutResult& result) {
+                             BlockReducer& reducer, ReadoutResult& result) {
   Candidate last = {kInfinity, 0};
   Candidate own = last;
   for (int place = 0; place < count; ++place) {
@@ -267,7 +267,7 @@ class Race {
 
   // These two are of the tokens that weigh at least `floor`.
   template <typename Logits>
-  LOCKSTEP_DEVICE TokenId Winner(const Logits& logits, float floor, Reducer& reducer) const {
+  LOCKSTEP_DEVICE TokenId Winner(const Logits& logits, float floor, BlockReducer& reducer) const {
     Candidate leader = Candidate::None();
     logits.ForEach([&](float logit) { return Weight(logit) >= floor; },
                    [&](TokenId token, float logit) { Enter(token, logit, leader); });
@@ -275,7 +275,7 @@ class Race {
   }
 
   template <typename Logits>
-  LOCKSTEP_DEVICE float Mass(const Logits& logits, float floor, Reducer& reducer) const {
+  LOCKSTEP_DEVICE float Mass(const Logits& logits, float floor, BlockReducer& reducer) const {
     float mass = 0;
     logits.ForEach([&](float logit) { return Weight(logit) >= floor; },
                    [&](TokenId, float logit) { mass += Weight(logit); });
