@@ -88,11 +88,6 @@ void LaunchPlain(const MatMulParams& params, Stream stream) {
   });
 }
 
-LOCKSTEP_DEVICE Quad ActivateQuad(Activation activation, Quad q) {
-  return {Activate(activation, q.x), Activate(activation, q.y), Activate(activation, q.z),
-          Activate(activation, q.w)};
-}
-
 struct FinishParams {
   MatMulParams product;
   Matrix gates;
@@ -104,17 +99,8 @@ __global__ void FinishKernel(const FinishParams params) {
   const int token = static_cast<int>(blockIdx.x);
   const int first = (static_cast<int>(blockIdx.y) * NumThreads() + ThreadIndex()) * 4;
   if (first >= p.num_outputs) return;
-  T* out = RowOf<T>(p.out, token) + first;
-  Quad values = LoadQuad(out);
-  if (p.bias) values = values + LoadQuad(p.bias + first);
-  if (p.gate) {
-    Quad gates = LoadQuad(RowOf<T>(params.gates, token) + first);
-    if (p.gate_bias) gates = gates + LoadQuad(p.gate_bias + first);
-    values = values * ActivateQuad(p.activation, gates);
-  } else {
-    values = ActivateQuad(p.activation, values);
-  }
-  StoreQuad(values, out);
+  FinishOutputs(p, token, first, LoadQuad(RowOf<T>(p.out, token) + first),
+                p.gate ? LoadQuad(RowOf<T>(params.gates, token) + first) : Quad{});
 }
 
 }  // namespace
@@ -142,7 +128,7 @@ void InvariantMatMul(Variant variant, const MatMulParams& params, int num_multip
 
 void FinishMatMul(const MatMulParams& params, Matrix gates, Stream stream) {
   constexpr int kThreads = 128;
-  VisitElement(params.dtype, [&]<typename T>(T) {
+  VisitElement(params.out_dtype, [&]<typename T>(T) {
     Launch(FinishKernel<T>, dim3(params.num_tokens, CeilDiv(params.num_outputs, 4 * kThreads)),
            kThreads, 0, stream, FinishParams{params, gates});
   });

@@ -68,7 +68,7 @@ void InvariantMatMul(Variant variant, const MatMulParams& params, int num_multip
                      Stream stream);
 
 // Applies the biases, the activation and the gate in place, given the bare products: the weight's
-// in `params.out`, and the gate's, if any, in `gates`. Both are of `params.dtype`.
+// in `params.out`, and the gate's, if any, in `gates`. Both are of `params.out_dtype`.
 void FinishMatMul(const MatMulParams& params, Matrix gates, Stream stream);
 
 }  // namespace lockstep::cuda

@@ -154,7 +154,8 @@ TEST(FinishMatMul, AddsBiasesAndActivates) {
                     .gate = gated ? gates.view().data : nullptr,
                     .gate_bias = gated ? bias.floats() : nullptr,
                     .activation = activation,
-                    .out = values.view()},
+                    .out = values.view(),
+                    .out_dtype = dtype},
                    gates.view(), nullptr);
       const Table result = values.Read();
       for (int i = 0; i < 3 * kOutputs; ++i) {
