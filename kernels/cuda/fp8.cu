@@ -58,10 +58,7 @@ __global__ void __launch_bounds__(kRoundThreads) RoundKernel(const RoundParams p
   }
 }
 
-struct FinishParams {
-  MatMulParams product;
-  QuantizedMatrix weight;
-  QuantizedMatrix gate;
+struct FinishParams : QuantizedProduct {
   Matrix gates;
   const float* token_scales;
 };
@@ -124,9 +121,7 @@ void FinishFp8MatMul(const MatMulParams& product, Matrix gates, const float* tok
                      Stream stream) {
   const dim3 grid(CeilDiv(product.num_tokens, kFinishTokens),
                   CeilDiv(product.num_outputs, 4 * kFinishThreads));
-  const FinishParams params = {product, ViewOf(product.weight, product),
-                               ViewOf(product.gate ? product.gate : product.weight, product), gates,
-                               token_scales};
+  const FinishParams params = {QuantizedProduct::Of(product), gates, token_scales};
   VisitElement(product.out_dtype, [&]<typename T>(T) {
     Launch(FinishKernel<T>, grid, kFinishThreads, 0, stream, params);
   });

@@ -141,8 +141,7 @@ __global__ void QuantizedEmbedKernel(const QuantizedEmbedParams params) {
 // Runs the plain kernel, or has `launch_fast` run a fast one with the format's DecoderParams.
 template <typename LaunchFast>
 void Multiply(Variant variant, const MatMulParams& params, Stream stream, LaunchFast launch_fast) {
-  const QuantizedProduct product = {params, ViewOf(params.weight, params),
-                                    ViewOf(params.gate ? params.gate : params.weight, params)};
+  const auto product = QuantizedProduct::Of(params);
   if (variant == Variant::kPlain || params.dtype != DType::kBFloat16) {
     return VisitElement(params.dtype, [&]<typename T>(T) {
       Launch(QuantizedPlainKernel<T>, dim3(params.num_tokens, params.num_outputs / kStripRows),

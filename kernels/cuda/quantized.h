@@ -17,6 +17,17 @@ inline QuantizedMatrix ViewOf(const void* data, const MatMulParams& product) {
                               product.num_outputs, product.depth, product.quantization});
 }
 
+// With no gate, `gate` is the weight again.
+struct QuantizedProduct {
+  static QuantizedProduct Of(const MatMulParams& p) {
+    return {p, ViewOf(p.weight, p), ViewOf(p.gate ? p.gate : p.weight, p)};
+  }
+
+  MatMulParams product;
+  QuantizedMatrix weight;
+  QuantizedMatrix gate;
+};
+
 // At most kMaxQuantizedTokens. The plain variant rounds no weight. The fast one, which only bf16
 // has, rounds NF4's and FP4's tables to bf16; both apply scales in fp32. It has one tile.
 void QuantizedMatMul(Variant variant, const MatMulParams& params, const SkinnyOptions& options,

@@ -6,15 +6,10 @@
 
 #include "kernels/cuda/matmul.h"
 #include "kernels/cuda/matmul_order.h"
+#include "kernels/cuda/quantized.h"
 #include "kernels/cuda/quantized_decoders.h"
 
 namespace lockstep::cuda {
-
-struct QuantizedProduct {
-  MatMulParams product;
-  QuantizedMatrix weight;
-  QuantizedMatrix gate;
-};
 
 template <typename Decoder>
 struct DecoderParams : QuantizedProduct {
