@@ -26,7 +26,8 @@ class NcclComm {
   NcclComm(cudaStream_t stream, absl::Duration timeout) : stream_(stream), timeout_(timeout) {}
 
   // Joins the other ranks, and checks the values that collectives give: a broken path between GPUs
-  // can freeze or scramble them with no error. `scratch` is 2 MiB of device memory. Collective.
+  // can freeze or scramble them with no error. `scratch` is CudaWorkspace::kNcclCheckBytes of
+  // device memory. Collective.
   absl::Status Connect(World& world, std::byte* scratch);
 
   absl::Status AllReduce(void* data, int64_t count, DType dtype);

@@ -10,6 +10,7 @@
 #include "worker/backend/cuda/nccl_comm.h"
 #include "worker/backend/cuda/runtime.h"
 #include "worker/base/status.h"
+#include "worker/plan/cuda_workspace.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -48,10 +49,10 @@ class NcclReducer final : public Reducer {
 
  private:
   absl::Status Allocate(int max_count) {
-    constexpr int kScratchBytes = 2 << 20;  // What NcclComm::Connect needs.
+    const int64_t bytes =
+        std::max<int64_t>(max_count * value_bytes(), CudaWorkspace::kNcclCheckBytes);
     ASSIGN_OR_RETURN(stream_, CreateStream());
-    ASSIGN_OR_RETURN(
-        memory_, AllocateOnDevice(std::max(max_count * value_bytes(), kScratchBytes), "messages"));
+    ASSIGN_OR_RETURN(memory_, AllocateOnDevice(bytes, "messages"));
     return absl::OkStatus();
   }
 
