@@ -5,12 +5,14 @@
 #include "kernels/kv_codes.h"
 #include "kernels/random.h"
 #include "worker/backend/cuda/device_array.h"
+#include "worker/backend/cuda/probe_values.h"
 #include "worker/backend/cuda/probes.h"
 
 namespace lockstep::cuda {
 namespace {
 
 constexpr int kNumHeads = 2;
+constexpr float kElementLimit = 2;
 
 struct Problem {
   KvBlockFormat format;
@@ -22,19 +24,11 @@ struct Problem {
   bool rotates = false;  // And caches, so only one row may have a slot.
 };
 
-std::vector<uint16_t> RandomElements(uint64_t key, int count) {
-  std::vector<uint16_t> values(count);
-  for (int i = 0; i < count; ++i) {
-    values[i] = FloatToBFloat16(static_cast<float>(4 * UniformDraw(key, i) - 2));
-  }
-  return values;
-}
-
 // A block for each page. Every format holds the same numbers, as nearly as it can.
 std::vector<std::byte> RandomPages(const KvBlockFormat& format, int num_pages) {
   std::vector<std::byte> pages(num_pages * format.bytes());
   const std::vector<uint16_t> elements =
-      RandomElements(1, num_pages * 2 * kBlockTokens * format.head_dim);
+      RandomBFloat16(1, num_pages * 2 * kBlockTokens * format.head_dim, kElementLimit);
   if (!format.is_quantized()) {
     std::memcpy(pages.data(), elements.data(), pages.size());
     return pages;
@@ -66,7 +60,8 @@ std::vector<float> Solve(decltype(AttendPrefill) attend, Variant variant, const 
   const int width = heads.first_key();
   const int num_elements = static_cast<int>(problem.rows.size()) * width;
   const DeviceArray pages(RandomPages(problem.format, kPages));
-  const DeviceArray queries(RandomElements(2, problem.rotates ? 2 * num_elements : num_elements));
+  const DeviceArray queries(
+      RandomBFloat16(2, problem.rotates ? 2 * num_elements : num_elements, kElementLimit));
   const DeviceArray out(std::vector<uint16_t>(num_elements, FloatToBFloat16(1)));
   const DeviceArray rows(problem.rows);
   const DeviceArray tiles(problem.tiles);

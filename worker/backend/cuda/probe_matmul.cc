@@ -5,18 +5,11 @@
 #include "kernels/cuda/quantized.h"
 #include "kernels/random.h"
 #include "worker/backend/cuda/device_array.h"
+#include "worker/backend/cuda/probe_values.h"
 #include "worker/backend/cuda/probes.h"
 
 namespace lockstep::cuda {
 namespace {
-
-std::vector<uint16_t> RandomBFloat16(uint64_t key, int count, float limit) {
-  std::vector<uint16_t> values(count);
-  for (int i = 0; i < count; ++i) {
-    values[i] = FloatToBFloat16(limit * static_cast<float>(2 * UniformDraw(key, i) - 1));
-  }
-  return values;
-}
 
 // One strip as the GPU holds it, with weights below 1/8.
 std::vector<std::byte> RandomStrip(uint64_t key, const Quantization& format, int depth) {
