@@ -1,20 +1,24 @@
 #pragma once
 
+#include <functional>
 #include <span>
 #include <vector>
 
 #include "kernels/cpu/kernels.h"
 #include "worker/backend/backend.h"
-#include "worker/backend/cpu/cpu_backend.h"
 #include "worker/backend/cpu/exchange.h"
 #include "worker/backend/cpu/matmul.h"
 #include "worker/backend/cpu/rows.h"
 #include "worker/base/arena.h"
 #include "worker/base/thread_pool.h"
 #include "worker/plan/cpu_workspace.h"
+#include "worker/plan/job_plan.h"
 #include "worker/plan/step_plan.h"
 
 namespace lockstep {
+
+// For measuring accuracy: sees the logits of the readouts that fall to this rank, on any thread.
+using LogitsObserver = std::function<void(int row, std::span<const float> logits)>;
 
 // From the last hidden states to tokens. Each rank computes its part of the vocabulary for a tile
 // of rows; the rows are then dealt to the ranks, each of which reads its own whole and shares the
