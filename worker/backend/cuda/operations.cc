@@ -127,10 +127,10 @@ void CudaOperations::Attend(Buffer qkv, const AttentionLayer& layer, Buffer out)
   if (shape_.is_decode)
     return RotateAndAttendDecode(c_.kernels.decode, rotation, params, c_.stream);
   RotateAndCache(rotation, c_.stream);
-  if (params.num_tiles > 0) AttendDecode(c_.kernels.decode, params, c_.stream);
+  AttendDecode(c_.kernels.decode, params, c_.stream);
   params.tiles += shape_.num_decode_tiles;
   params.num_tiles = shape_.num_prefill_tiles;
-  if (params.num_tiles > 0) AttendPrefill(c_.kernels.prefill, params, c_.stream);
+  AttendPrefill(c_.kernels.prefill, params, c_.stream);
 }
 
 void CudaOperations::MatMulReduce(Buffer in, const Linear& linear, const BlockEnd& end) {
