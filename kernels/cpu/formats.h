@@ -4,7 +4,6 @@
 
 #include <bit>
 #include <cstdint>
-#include <cstring>
 
 #include "kernels/cpu/vector.h"
 #include "kernels/packed_matrix.h"

@@ -1,6 +1,5 @@
 #include "worker/backend/seating.h"
 
-#include <algorithm>
 #include <cstdlib>
 #include <optional>
 #include <vector>

@@ -3,7 +3,7 @@
 #include <span>
 
 #include "kernels/cpu/kernels.h"
-#include "worker/plan/step_plan.h"
+#include "kernels/sampling.h"
 
 namespace lockstep {
 

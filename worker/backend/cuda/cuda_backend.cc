@@ -4,7 +4,7 @@
 #include <array>
 #include <map>
 #include <optional>
-#include <utility>
+#include <tuple>
 #include <vector>
 
 #include <absl/cleanup/cleanup.h>

@@ -3,7 +3,6 @@
 #include <nccl.h>
 
 #include <algorithm>
-#include <utility>
 
 #include <absl/strings/str_format.h>
 

@@ -1,6 +1,5 @@
 #include "worker/backend/cuda/nccl_comm.h"
 
-#include <algorithm>
 #include <string>
 #include <vector>
 

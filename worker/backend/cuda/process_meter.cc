@@ -2,8 +2,6 @@
 
 #include <unistd.h>
 
-#include <algorithm>
-#include <string>
 #include <type_traits>
 
 #include "worker/backend/cuda/nvml.h"

@@ -1,6 +1,7 @@
 #include "worker/backend/cuda/step_inputs.h"
 
 #include <algorithm>
+#include <span>
 
 #include <glog/logging.h>
 
