@@ -38,7 +38,7 @@ class QuantizedRows {
   std::span<uint8_t> zeros(int row) { return Row(zeros_, row, num_groups_); }
   std::span<const uint8_t> zeros(int row) const { return Row(zeros_, row, num_groups_); }
 
-  // What a code means. Every kernel is held to this.
+  // What a code means. Only tests call it, as the reference for every kernel and loader.
   float Weight(Codes kind, int row, int column, int group) const {
     return (CodeValue(kind, codes(row)[column]) - static_cast<float>(zeros(row)[group])) *
            scales(row)[group];

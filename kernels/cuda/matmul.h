@@ -33,8 +33,8 @@ struct MatMulParams {
   DType out_dtype;  // `dtype`, or fp32.
 };
 
-// The bf16 weights that a block loads at once: 16 rows of 1,024 columns, or twice the rows, or
-// for up to 8 tokens twice the columns. Every tile gives the same bits.
+// The bf16 weights that a block loads at once. kSmall is 16 rows of 1,024 columns; kDeep has twice
+// the columns, for up to 8 tokens; kWide has twice the rows. Every tile gives the same bits.
 enum class SkinnyTile : uint8_t { kSmall, kDeep, kWide };
 inline constexpr std::array kSkinnyTiles = {SkinnyTile::kSmall, SkinnyTile::kDeep,
                                             SkinnyTile::kWide};

@@ -1,8 +1,8 @@
-# It names no NVIDIA library, so that the tests can link the same objects to stand-ins.
 lockstep_library(cuda_probes
   SOURCES probe_attention.cc probe_matmul.cc probe_sampler.cc
   PUBLIC lockstep::base lockstep::cuda_headers lockstep::cuda_layout)
 
+# It names no NVIDIA library, so that the tests can link the same objects to stand-ins.
 add_library(lockstep_cuda_backend OBJECT
   blas.cc blas_checks.cc cuda_backend.cc event_stopwatch.cc fp8_matmul.cc kernel_choice.cc
   kv_memory.cc module.cc multiplier.cc nccl_comm.cc nccl_reducer.cc nvml.cc operations.cc

@@ -31,8 +31,9 @@ struct OperationContext {
   uint32_t* mark;  // Pinned. The device counts a step's blocks in it as it finishes them.
 };
 
-// Turns the decoder's operations into launches on one stream. It never waits, and neither allocates
-// nor reads device memory, so all that it does after BeginStep can be captured in a graph.
+// Turns the decoder's operations into launches on one stream. Except in PickTiles it never waits,
+// and it neither allocates nor reads device memory, so all of a step after BeginStep can be
+// captured in a graph.
 class CudaOperations final : public Operations {
  public:
   explicit CudaOperations(const OperationContext& context);
