@@ -11,7 +11,7 @@
 
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/kv_store.h"
-#include "tests/kernels/emulated_kernels.h"
+#include "tests/kernels/kernels_to_test.h"
 
 namespace lockstep {
 namespace {

@@ -12,7 +12,7 @@
 
 #include "kernels/cpu/panels.h"
 #include "kernels/cpu/quantized_matrix.h"
-#include "tests/kernels/emulated_kernels.h"
+#include "tests/kernels/kernels_to_test.h"
 #include "tests/support/activations.h"
 #include "worker/backend/backend.h"
 #include "worker/backend/cpu/kernel_choice.h"

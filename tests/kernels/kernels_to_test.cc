@@ -1,7 +1,7 @@
 // Each instruction does what Intel's manual says, and stops the test where the real one would
 // fault.
 
-#include "tests/kernels/emulated_kernels.h"
+#include "tests/kernels/kernels_to_test.h"
 
 #include <array>
 #include <cmath>
