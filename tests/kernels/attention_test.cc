@@ -12,22 +12,13 @@
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/kv_store.h"
 #include "tests/kernels/kernels_to_test.h"
+#include "tests/kernels/support.h"
 
 namespace lockstep {
 namespace {
 
-constexpr double kEpsilon = 0x1p-23;
-
-float RoundToBFloat16(float value) { return BFloat16ToFloat(FloatToBFloat16(value)); }
-
-class Attention : public testing::TestWithParam<const CpuKernels*> {
+class Attention : public KernelTest {
  protected:
-  std::vector<float> Random(int size) {
-    std::vector<float> values(size);
-    for (float& value : values) value = std::uniform_real_distribution<float>(-1, 1)(random_);
-    return values;
-  }
-
   // A query at a time, as in decoding; and a span at a time, as when threads share a sequence.
   void ExpectTheSameBitsInPieces(const AttentionTask& task, std::vector<float>& out) const {
     const AttentionKernel& kernel = kernels_.AttentionFor(task.format);
@@ -50,9 +41,6 @@ class Attention : public testing::TestWithParam<const CpuKernels*> {
     kernel.merge_spans(task, results.data());
     EXPECT_EQ(out, whole);
   }
-
-  const CpuKernels& kernels_ = *GetParam();
-  std::mt19937 random_{1};
 };
 
 // What a quantized block holds for one token.
@@ -158,8 +146,7 @@ TEST_P(Attention, PassesOnAQuantizedKeyOrValueThatIsNotFinite) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Isa, Attention, testing::ValuesIn(KernelsToTest()),
-                         [](const auto& test) { return test.param->name; });
+INSTANTIATE_TEST_SUITE_P(Isa, Attention, testing::ValuesIn(KernelsToTest()), NameOfKernels);
 
 TEST(KvCodes, AreWithinHalfAStepAtAnyMagnitude) {
   constexpr int kDim = 80;

@@ -1,29 +1,26 @@
-// Every instruction set that this CPU has, against the textbook formulas in double precision.
+// Matmuls on every instruction set that this CPU has, against the formulas in double precision.
 
-#include "kernels/cpu/kernels.h"
+#include "worker/backend/cpu/matmul.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
-#include <numeric>
 #include <random>
 
 #include <absl/strings/str_cat.h>
 #include <gmock/gmock.h>
 
+#include "kernels/cpu/kernels.h"
 #include "kernels/cpu/panels.h"
 #include "kernels/cpu/quantized_matrix.h"
 #include "tests/kernels/kernels_to_test.h"
+#include "tests/kernels/support.h"
 #include "tests/support/activations.h"
 #include "worker/backend/backend.h"
 #include "worker/backend/cpu/kernel_choice.h"
-#include "worker/backend/cpu/matmul.h"
 
 namespace lockstep {
 namespace {
-
-constexpr double kEpsilon = 0x1p-23;
-
-float RoundToBFloat16(float value) { return BFloat16ToFloat(FloatToBFloat16(value)); }
 
 // A matrix in its packed form, and the values that it should stand for.
 struct TestMatrix {
@@ -114,14 +111,8 @@ std::string Describe(const Quantization& format) {
                       format.group_size);
 }
 
-class Kernels : public testing::TestWithParam<const CpuKernels*> {
+class MatMuls : public KernelTest {
  protected:
-  std::vector<float> Random(int size, float limit = 1) {
-    std::vector<float> values(size);
-    for (float& value : values) value = std::uniform_real_distribution(-limit, limit)(random_);
-    return values;
-  }
-
   std::vector<float> Multiply(const std::vector<float>& input, const MatMulTask& product,
                               int threads, bool exact = false) {
     std::vector<float> out(int64_t{product.num_tokens} * product.weight.rows, NAN);
@@ -140,12 +131,9 @@ class Kernels : public testing::TestWithParam<const CpuKernels*> {
     ThreadPool pool(threads);
     ParallelMatMul(kernels_, exact, pool, scratch).Run(input, product);
   }
-
-  const CpuKernels& kernels_ = *GetParam();
-  std::mt19937 random_{1};
 };
 
-TEST_P(Kernels, MatMulAtAwkwardSizes) {
+TEST_P(MatMuls, MatMulAtAwkwardSizes) {
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
     for (const int tokens : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 31, 200}) {
       const int rows = 1 + static_cast<int>(random_() % 170);
@@ -171,7 +159,7 @@ TEST_P(Kernels, MatMulAtAwkwardSizes) {
 }
 
 // AMX takes an input that outgrows the cache in several passes.
-TEST_P(Kernels, MatMulOfAWideInput) {
+TEST_P(MatMuls, MatMulOfAWideInput) {
   constexpr int kTokens = 130;
   constexpr int kRows = 64;
   constexpr int kColumns = 4160;
@@ -193,7 +181,7 @@ TEST_P(Kernels, MatMulOfAWideInput) {
   EXPECT_EQ(Multiply(input, product, 1), std::vector(out.begin(), out.begin() + kRows));
 }
 
-TEST_P(Kernels, GatedMatMul) {
+TEST_P(MatMuls, GatedMatMul) {
   constexpr int kTokens = 14;
   constexpr int kRows = 288;
   constexpr int kColumns = 64;
@@ -219,7 +207,7 @@ TEST_P(Kernels, GatedMatMul) {
   }
 }
 
-TEST_P(Kernels, AProductDoesNotDependOnItsBatchOrThreads) {
+TEST_P(MatMuls, AProductDoesNotDependOnItsBatchOrThreads) {
   const TestMatrix weight(DType::kBFloat16, 224, 96, random_);
   const std::vector<float> input = Random(50 * 96);
   const std::vector<float> whole = Multiply(input, {.num_tokens = 50, .weight = weight.packed}, 3);
@@ -229,7 +217,7 @@ TEST_P(Kernels, AProductDoesNotDependOnItsBatchOrThreads) {
   }
 }
 
-TEST_P(Kernels, QuantizedMatMulInEveryFormat) {
+TEST_P(MatMuls, QuantizedMatMulInEveryFormat) {
   for (const Quantization& format : QuantizedFormats()) {
     for (const int tokens : {1, 2, 13}) {
       const int rows = 1 + static_cast<int>(random_() % 130);
@@ -258,7 +246,7 @@ TEST_P(Kernels, QuantizedMatMulInEveryFormat) {
 }
 
 // With nothing to round, the bound is tight enough to show one wrong code, or a saturated sum.
-TEST_P(Kernels, IntegerMatMulOfInputsThatInt8Holds) {
+TEST_P(MatMuls, IntegerMatMulOfInputsThatInt8Holds) {
   constexpr int kTokens = 9;
   constexpr int kRows = 96;
   constexpr int kColumns = 160;
@@ -290,7 +278,7 @@ TEST_P(Kernels, IntegerMatMulOfInputsThatInt8Holds) {
   }
 }
 
-TEST_P(Kernels, AQuantizedProductDoesNotDependOnItsBatchOrThreads) {
+TEST_P(MatMuls, AQuantizedProductDoesNotDependOnItsBatchOrThreads) {
   constexpr int kTokens = 110;  // More than share any decoded or unpacked weight.
   constexpr int kRows = 96;
   constexpr int kColumns = 96;
@@ -307,7 +295,7 @@ TEST_P(Kernels, AQuantizedProductDoesNotDependOnItsBatchOrThreads) {
   }
 }
 
-TEST_P(Kernels, TheExactProductIsThatOfTheDecodedWeights) {
+TEST_P(MatMuls, TheExactProductIsThatOfTheDecodedWeights) {
   constexpr int kRows = 96;
   constexpr int kColumns = 160;
   for (const Quantization& format : QuantizedFormats()) {
@@ -324,7 +312,7 @@ TEST_P(Kernels, TheExactProductIsThatOfTheDecodedWeights) {
   }
 }
 
-TEST_P(Kernels, AGateMayHaveAnotherFormat) {
+TEST_P(MatMuls, AGateMayHaveAnotherFormat) {
   constexpr int kTokens = 50;
   constexpr int kRows = 160;
   constexpr int kColumns = 64;
@@ -363,7 +351,7 @@ TEST_P(Kernels, AGateMayHaveAnotherFormat) {
   }
 }
 
-TEST_P(Kernels, AnOrderRearrangesTheInput) {
+TEST_P(MatMuls, AnOrderRearrangesTheInput) {
   constexpr int kTokens = 20;
   constexpr int kColumns = 544;
   constexpr int kWidth = 300;
@@ -387,7 +375,7 @@ TEST_P(Kernels, AnOrderRearrangesTheInput) {
   }
 }
 
-TEST_P(Kernels, RoundingAnInputHidesNoOverflow) {
+TEST_P(MatMuls, RoundingAnInputHidesNoOverflow) {
   for (const Quantization& format : QuantizedFormats()) {
     const TestMatrix weight(format, 32, 64, random_);
     for (const float bad : {NAN, INFINITY, -INFINITY}) {
@@ -400,7 +388,7 @@ TEST_P(Kernels, RoundingAnInputHidesNoOverflow) {
   }
 }
 
-TEST_P(Kernels, WithoutAGateTheProductItselfIsActivated) {
+TEST_P(MatMuls, WithoutAGateTheProductItselfIsActivated) {
   constexpr int kTokens = 15;
   constexpr int kRows = 160;
   const std::vector<float> input = Random(kTokens * 64);
@@ -424,73 +412,7 @@ TEST_P(Kernels, WithoutAGateTheProductItselfIsActivated) {
   }
 }
 
-// The variance is a millionth of the mean's square, so a sum of raw squares would lose it.
-TEST_P(Kernels, LayerNormFarFromZero) {
-  for (const int size : {7, 16, 42, 768}) {
-    constexpr float kOffset = 1000;
-    std::vector<float> x = Random(size, 2);
-    for (float& value : x) value += kOffset;
-    const std::vector<float> weight = Random(size);
-    const std::vector<float> bias = Random(size);
-    const double mean = std::accumulate(x.begin(), x.end(), 0.0) / size;
-    double variance = 0;
-    for (const float value : x) variance += (value - mean) * (value - mean) / size;
-
-    std::vector<float> out(size + 1, 7);
-    kernels_.layer_norm(x.data(), weight.data(), bias.data(), size, 1, out.data());
-    for (int i = 0; i < size; ++i) {
-      ASSERT_NEAR(out[i], (x[i] - mean) / std::sqrt(variance + 1) * weight[i] + bias[i],
-                  4 * kEpsilon * kOffset);
-    }
-    EXPECT_EQ(out[size], 7);
-  }
-}
-
-TEST_P(Kernels, RowsOfEveryLength) {
-  for (int size = 2; size < 70; size += 2) {
-    const std::vector<float> x = Random(size, 40);
-    const std::vector<float> weight = Random(size);
-    const double rms = std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 0.0) / size + 1);
-    const float max = std::ranges::max(x);
-    constexpr float kGuard = 7;
-    std::vector<float> normed(size + 1, kGuard);
-    std::vector<float> powers = normed;
-    std::vector<float> capped = x;
-    kernels_.rms_norm(x.data(), weight.data(), size, 1, normed.data());
-    kernels_.soft_cap(30, size, capped.data());
-    const float total = kernels_.exponentiate(x.data(), size, 0, 1, powers.data());
-
-    double expected_total = 0;
-    for (int i = 0; i < size; ++i) {
-      const double power = std::exp(double{x[i]});
-      expected_total += power;
-      ASSERT_NEAR(powers[i], power, 2 * kEpsilon * power);
-      ASSERT_NEAR(normed[i], x[i] / rms * weight[i], 16 * kEpsilon);
-      ASSERT_NEAR(capped[i], 30 * std::tanh(x[i] / 30.0), 60 * kEpsilon);
-    }
-    EXPECT_NEAR(total, expected_total, 8 * kEpsilon * expected_total);
-    EXPECT_EQ(normed[size], kGuard);
-    EXPECT_EQ(powers[size], kGuard);
-    EXPECT_EQ(kernels_.max(x.data(), size), max);
-    EXPECT_EQ(kernels_.count_from(x.data(), size, 3),
-              std::ranges::count_if(x, [](float value) { return value >= 3; }));
-  }
-}
-
-TEST_P(Kernels, NothingHidesAnOverflow) {
-  for (const float bad : {NAN, INFINITY, -INFINITY}) {
-    for (const int place : {0, 17, 34}) {
-      std::vector<float> x = Random(35);
-      x[place] = bad;
-      EXPECT_TRUE(std::isnan(kernels_.max(x.data(), 35)));
-    }
-  }
-  std::vector<float> huge(32, 1e30F);  // Their squares overflow.
-  kernels_.rms_norm(huge.data(), Random(32).data(), 32, 1e-6F, huge.data());
-  EXPECT_TRUE(std::isnan(huge[0]));
-}
-
-TEST_P(Kernels, TheStartUpCheckPassesThemAndCatchesAFault) {
+TEST_P(MatMuls, TheStartUpCheckPassesThemAndCatchesAFault) {
   EXPECT_TRUE(AgreesWithPortable(kernels_));
   static const MatMulKernel* sound;
   for (const auto kernel :
@@ -506,8 +428,7 @@ TEST_P(Kernels, TheStartUpCheckPassesThemAndCatchesAFault) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Isa, Kernels, testing::ValuesIn(KernelsToTest()),
-                         [](const auto& test) { return test.param->name; });
+INSTANTIATE_TEST_SUITE_P(Isa, MatMuls, testing::ValuesIn(KernelsToTest()), NameOfKernels);
 
 TEST(QuantizedMatrix, ARowReadsBackAsItsWeights) {
   std::mt19937 random(1);
@@ -517,25 +438,6 @@ TEST(QuantizedMatrix, ARowReadsBackAsItsWeights) {
     for (int row = 0; row < 37; ++row) UnpackQuantizedRow(matrix.packed, row, &rows[row * 160]);
     EXPECT_EQ(rows, matrix.values) << Describe(format);
   }
-}
-
-TEST(Types, Float16WidensAsIeee754Says) {
-  for (int bits = 0; bits < 0x7c00; ++bits) {
-    const int exponent = bits >> 10;
-    const double value =
-        std::ldexp((bits & 1023) + (exponent > 0 ? 1024 : 0), std::max(exponent, 1) - 25);
-    ASSERT_EQ(Float16ToFloat(bits), value);
-    ASSERT_EQ(Float16ToFloat(bits | 0x8000), -value);
-  }
-  EXPECT_EQ(Float16ToFloat(0xfc00), -INFINITY);
-  EXPECT_TRUE(std::isnan(Float16ToFloat(0x7c01)));
-}
-
-TEST(Types, BFloat16RoundsTiesToEven) {
-  EXPECT_EQ(RoundToBFloat16(257), 256);
-  EXPECT_EQ(RoundToBFloat16(259), 260);
-  EXPECT_EQ(RoundToBFloat16(257.5F), 258);
-  EXPECT_TRUE(std::isnan(RoundToBFloat16(std::bit_cast<float>(0x7fffffff))));
 }
 
 }  // namespace
