@@ -26,9 +26,9 @@ std::vector<TokenId> AfterBos(absl::string_view text) {
   return ids;
 }
 
-std::vector<std::string> Texts(const std::vector<Chunk>& chunks) {
+std::vector<std::string> Texts(const std::vector<AnswerChunk>& chunks) {
   std::vector<std::string> texts;
-  for (const Chunk& chunk : chunks) texts.push_back(chunk.text);
+  for (const AnswerChunk& chunk : chunks) texts.push_back(chunk.text);
   return texts;
 }
 

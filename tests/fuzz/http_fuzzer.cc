@@ -33,7 +33,7 @@ std::optional<std::string> Read(absl::string_view bytes, size_t piece_bytes) {
       bytes = absl::ClippedSubstr(bytes, piece_bytes);
     }
     const size_t size_before = input.size();
-    const std::optional<Verdict> verdict = reader.Feed(input);
+    const std::optional<HttpVerdict> verdict = reader.Feed(input);
     for (const absl::string_view line : absl::StrSplit(request.routing.headers, "\r\n"))
       CheckPrintable(line);
     if (verdict) {

@@ -23,7 +23,7 @@ class Reply {
 
   // All of a choice's scores come before its chunks. The prompt's first token has none.
   virtual void AddPromptScore(int choice, const ScoredToken& token) = 0;
-  virtual void Add(int choice, const Chunk& chunk) = 0;
+  virtual void Add(int choice, const AnswerChunk& chunk) = 0;
 
   // A message with what has been added since the one before. Unless the call streams, the only one
   // is the last, which follows the ending of every choice.

@@ -63,7 +63,7 @@ class Service::OpenQuery : public std::enable_shared_from_this<OpenQuery> {
 
     Reply& reply = *query_.reply;
     for (const ScoredToken& token : update.prompt) reply.AddPromptScore(index, token);
-    for (const Chunk& chunk : query_.choices[index].transcriber.Push(update)) {
+    for (const AnswerChunk& chunk : query_.choices[index].transcriber.Push(update)) {
       reply.Add(index, chunk);
       if (chunk.ending) {
         if (!update.finish) service_.engine_->Cancel(update.id);

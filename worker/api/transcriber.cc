@@ -2,8 +2,8 @@
 
 namespace lockstep {
 
-std::vector<Chunk> Transcriber::Push(const RequestUpdate& update) {
-  std::vector<Chunk> chunks;
+std::vector<AnswerChunk> Transcriber::Push(const RequestUpdate& update) {
+  std::vector<AnswerChunk> chunks;
   if (ended_) return chunks;
   cached_tokens_ = update.num_cached_tokens;
 
@@ -11,7 +11,7 @@ std::vector<Chunk> Transcriber::Push(const RequestUpdate& update) {
   for (const ScoredToken& token : update.output) {
     ++completion_tokens_;
     last_token_ = token.token;
-    Chunk& chunk = chunks.emplace_back(Chunk{.token = token});
+    AnswerChunk& chunk = chunks.emplace_back(AnswerChunk{.token = token});
     const bool is_stop_token = ends_in_stop_token && &token == &update.output.back();
     if (detokenizer_ == nullptr || (is_stop_token && !shows_stop_token_)) continue;
 
@@ -24,14 +24,14 @@ std::vector<Chunk> Transcriber::Push(const RequestUpdate& update) {
   }
 
   if (ends_in_stop_token || update.finish == FinishReason::kLength) {
-    Chunk& last = chunks.empty() ? chunks.emplace_back() : chunks.back();
+    AnswerChunk& last = chunks.empty() ? chunks.emplace_back() : chunks.back();
     if (detokenizer_ != nullptr) last.text += detokenizer_->Flush();
     End(ends_in_stop_token ? Ending::Reason::kStopToken : Ending::Reason::kLength, last);
   }
   return chunks;
 }
 
-void Transcriber::End(Ending::Reason reason, Chunk& chunk) {
+void Transcriber::End(Ending::Reason reason, AnswerChunk& chunk) {
   ended_ = true;
   chunk.ending = {.reason = reason,
                   .stop_token = last_token_,

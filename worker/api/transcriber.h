@@ -24,7 +24,7 @@ struct Ending {
 };
 
 // One token of an answer, with the text that it releases.
-struct Chunk {
+struct AnswerChunk {
   std::optional<ScoredToken> token;  // Only the last chunk can lack one.
   std::string text;
   std::optional<Ending> ending;  // In the last chunk.
@@ -43,7 +43,7 @@ class Transcriber {
         shows_stop_token_(shows_stop_token) {}
 
   // What comes after the ending is dropped. An error is no ending: the caller reports it.
-  std::vector<Chunk> Push(const RequestUpdate& update);
+  std::vector<AnswerChunk> Push(const RequestUpdate& update);
 
   // Whether a token may end the answer without the engine knowing.
   bool may_stop() const { return detokenizer_ != nullptr && detokenizer_->has_stop_strings(); }
@@ -51,7 +51,7 @@ class Transcriber {
   bool ended() const { return ended_; }
 
  private:
-  void End(Ending::Reason reason, Chunk& chunk);
+  void End(Ending::Reason reason, AnswerChunk& chunk);
 
   std::unique_ptr<Detokenizer> detokenizer_;
   int prompt_tokens_;

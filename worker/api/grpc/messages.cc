@@ -225,7 +225,7 @@ void GrpcReply::AddPromptScore(int /*choice*/, const ScoredToken& token) {
   logprobs_.Append(part.SerializeAsString());
 }
 
-void GrpcReply::Add(int /*choice*/, const Chunk& chunk) {
+void GrpcReply::Add(int /*choice*/, const AnswerChunk& chunk) {
   rest_.mutable_text()->append(chunk.text);
   if (chunk.token) rest_.add_token_ids(chunk.token->token);
   if (chunk.token && with_logprobs_) {

@@ -46,7 +46,7 @@ class GrpcReply final : public Reply {
 
   void Begin(RequestId id) override { id_ = id; }
   void AddPromptScore(int choice, const ScoredToken& token) override;
-  void Add(int choice, const Chunk& chunk) override;
+  void Add(int choice, const AnswerChunk& chunk) override;
   absl::Cord Take(bool is_last) override;
   Size draft_size() const override;
 

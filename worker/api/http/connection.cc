@@ -159,7 +159,7 @@ bool Connection::Parse() {
   }
 
   const size_t size_before = input_.size();
-  std::optional<Verdict> verdict = reader_->Feed(input_);
+  std::optional<HttpVerdict> verdict = reader_->Feed(input_);
   const RequestParser& parser = reader_->parser();
   if (!verdict && is_surplus_ && parser.has_head() && !reader_->request().routing.route->is_probe) {
     verdict = {503,
@@ -233,7 +233,7 @@ void Connection::Deliver(AnswerPart part) {
   }
 }
 
-void Connection::Answer(const Verdict& verdict) {
+void Connection::Answer(const HttpVerdict& verdict) {
   BeginAnswer();
   const ErrorFormat format = reader_->request().routing.error_format;
   HttpError answer =

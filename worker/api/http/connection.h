@@ -84,7 +84,7 @@ class Connection {
 
   void BeginAnswer();
   void Dispatch();
-  void Answer(const Verdict& verdict);
+  void Answer(const HttpVerdict& verdict);
   void EndAnswer();
   void ChargeInput();
   void Tell(CallEvent::Kind kind, std::shared_ptr<HttpRequest> request = nullptr);

@@ -16,12 +16,13 @@ RequestReader::RequestReader(const Router& router, std::shared_ptr<QueueBudget> 
   request_.routing.error_format = router.error_format();
 }
 
-std::optional<Verdict> RequestReader::Feed(std::string& input) {
+std::optional<HttpVerdict> RequestReader::Feed(std::string& input) {
   const bool in_body = parser_->has_head();
   if (auto verdict = in_body ? MakeRoomInBody(input.size()) : std::nullopt) return verdict;
 
   const absl::StatusOr<size_t> taken = parser_->Feed(input, request_.body);
-  if (!taken.ok()) return Verdict{absl::IsOutOfRange(taken.status()) ? 431 : 400, taken.status()};
+  if (!taken.ok())
+    return HttpVerdict{absl::IsOutOfRange(taken.status()) ? 431 : 400, taken.status()};
   input.erase(0, *taken);
 
   if (!parser_->has_head()) return std::nullopt;
@@ -34,7 +35,7 @@ std::optional<Verdict> RequestReader::Feed(std::string& input) {
   return std::nullopt;
 }
 
-std::optional<Verdict> RequestReader::Admit() {
+std::optional<HttpVerdict> RequestReader::Admit() {
   const Routing& routing = request_.routing = router_.Route(parser_->head());
   if (routing.verdict) return routing.verdict;
   request_.charge =
@@ -46,7 +47,7 @@ std::optional<Verdict> RequestReader::Admit() {
   return Hold(request_.charge->CouldHold(declared) ? 1 : declared);
 }
 
-std::optional<Verdict> RequestReader::MakeRoomInBody(size_t bytes) {
+std::optional<HttpVerdict> RequestReader::MakeRoomInBody(size_t bytes) {
   std::string& body = request_.body;
   const uint64_t most = parser_->head().content_length.value_or(UINT64_MAX);
   const uint64_t needed = std::min(body.size() + bytes, most);
@@ -61,12 +62,12 @@ std::optional<Verdict> RequestReader::MakeRoomInBody(size_t bytes) {
   return std::nullopt;
 }
 
-std::optional<Verdict> RequestReader::Hold(int64_t bytes) {
+std::optional<HttpVerdict> RequestReader::Hold(int64_t bytes) {
   Charge& charge = *request_.charge;
   if (request_.routing.route->is_probe && bytes <= kProbeBytes) charge.ForceResize(bytes);
   const absl::Status status = charge.Resize(bytes);
   if (status.ok()) return std::nullopt;
-  return Verdict{charge.CouldHold(bytes) ? 429 : 413, status};
+  return HttpVerdict{charge.CouldHold(bytes) ? 429 : 413, status};
 }
 
 }  // namespace lockstep

@@ -29,7 +29,7 @@ class RequestReader {
 
   // Erases what it can use from the front of `input`, stopping at the end of the head and at the
   // end of the request. After a verdict, that is the answer, and it must not be fed again.
-  std::optional<Verdict> Feed(std::string& input);
+  std::optional<HttpVerdict> Feed(std::string& input);
 
   const RequestParser& parser() const { return *parser_; }
 
@@ -37,9 +37,9 @@ class RequestReader {
   HttpRequest& request() { return request_; }
 
  private:
-  std::optional<Verdict> Admit();
-  std::optional<Verdict> MakeRoomInBody(size_t bytes);
-  std::optional<Verdict> Hold(int64_t bytes);
+  std::optional<HttpVerdict> Admit();
+  std::optional<HttpVerdict> MakeRoomInBody(size_t bytes);
+  std::optional<HttpVerdict> Hold(int64_t bytes);
 
   const Router& router_;
   const std::shared_ptr<QueueBudget> queue_;

@@ -90,7 +90,7 @@ Routing Router::Route(const RequestHead& head) const {
   return routing;
 }
 
-std::optional<Verdict> Router::Judge(const RequestHead& head, Routing& routing) const {
+std::optional<HttpVerdict> Router::Judge(const RequestHead& head, Routing& routing) const {
   const absl::string_view method = head.method == "HEAD" ? "GET" : absl::string_view(head.method);
   std::vector<absl::string_view> methods;
   for (const HttpRoute& route : routes_) {
@@ -104,9 +104,9 @@ std::optional<Verdict> Router::Judge(const RequestHead& head, Routing& routing) 
   if (head.origin) {
     const std::optional<std::string> allowed = AllowOrigin(*head.origin);
     if (!allowed) {
-      return Verdict{403, absl::PermissionDeniedError(absl::StrCat(
-                              "web pages from ", Escaped(*head.origin),
-                              " may not call this server; add that to its --allowed-origins"))};
+      return HttpVerdict{403, absl::PermissionDeniedError(absl::StrCat(
+                                  "web pages from ", Escaped(*head.origin),
+                                  " may not call this server; add that to its --allowed-origins"))};
     }
     absl::StrAppend(&routing.headers, "Access-Control-Allow-Origin: ", *allowed,
                     "\r\nAccess-Control-Expose-Headers: X-Request-Id\r\nVary: Origin\r\n");
@@ -116,29 +116,29 @@ std::optional<Verdict> Router::Judge(const RequestHead& head, Routing& routing) 
                       "Access-Control-Allow-Methods: GET, HEAD, POST, *\r\n"
                       "Access-Control-Allow-Headers: Authorization, Content-Type, *\r\n"
                       "Access-Control-Max-Age: 600\r\n");
-      return Verdict{200};
+      return HttpVerdict{200};
     }
   }
 
   if (routing.route == nullptr) {
-    return Verdict{
+    return HttpVerdict{
         404, absl::NotFoundError(absl::StrCat("there is nothing at ", Escaped(routing.path)))};
   }
   if (routing.route->method != method) {
     const std::string allowed = absl::StrJoin(methods, ", ");
     absl::StrAppend(&routing.headers, "Allow: ", allowed, "\r\n");
-    return Verdict{405, InvalidArgument(Escaped(routing.path), " takes ", allowed, ", not ",
-                                        Escaped(head.method))};
+    return HttpVerdict{405, InvalidArgument(Escaped(routing.path), " takes ", allowed, ", not ",
+                                            Escaped(head.method))};
   }
   if (routing.route->needs_key) {
     if (absl::Status status = keys_.Check(head.authorization); !status.ok()) {
       absl::StrAppend(&routing.headers, "WWW-Authenticate: Bearer\r\n");
-      return Verdict{401, std::move(status)};
+      return HttpVerdict{401, std::move(status)};
     }
   }
   if (head.is_compressed) {
     absl::StrAppend(&routing.headers, "Accept-Encoding: identity\r\n");
-    return Verdict{415, InvalidArgument("the request's body is compressed; send it as it is")};
+    return HttpVerdict{415, InvalidArgument("the request's body is compressed; send it as it is")};
   }
   return CheckBodySize(head.content_length.value_or(0));
 }
@@ -152,11 +152,11 @@ std::optional<std::string> Router::AllowOrigin(const std::string& origin) const 
   return std::nullopt;
 }
 
-std::optional<Verdict> Router::CheckBodySize(uint64_t bytes) const {
+std::optional<HttpVerdict> Router::CheckBodySize(uint64_t bytes) const {
   if (bytes <= max_request_bytes_) return std::nullopt;
-  return Verdict{413, absl::ResourceExhaustedError(absl::StrCat(
-                          "the request's body has at least ", bytes,
-                          " bytes, but the server takes ", max_request_bytes_, "; send less"))};
+  return HttpVerdict{413, absl::ResourceExhaustedError(absl::StrCat(
+                              "the request's body has at least ", bytes,
+                              " bytes, but the server takes ", max_request_bytes_, "; send less"))};
 }
 
 int UsualHttpStatus(absl::StatusCode code) {

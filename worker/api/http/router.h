@@ -13,7 +13,7 @@
 namespace lockstep {
 
 // An answer that no handler has a part in: a refusal, or, if `error` is OK, one without a body.
-struct Verdict {
+struct HttpVerdict {
   int status;
   absl::Status error;
 };
@@ -24,7 +24,7 @@ struct Routing {
   std::string path;
   std::string request_id;
   std::string headers;  // For whatever answers, each with its line end.
-  std::optional<Verdict> verdict;
+  std::optional<HttpVerdict> verdict;
 };
 
 // Decides what becomes of a request from its head alone. Any thread may call it.
@@ -38,10 +38,10 @@ class Router {
   ErrorFormat error_format() const { return error_format_; }
 
   // Nothing, unless a body of this size is too large.
-  std::optional<Verdict> CheckBodySize(uint64_t bytes) const;
+  std::optional<HttpVerdict> CheckBodySize(uint64_t bytes) const;
 
  private:
-  std::optional<Verdict> Judge(const RequestHead& head, Routing& routing) const;
+  std::optional<HttpVerdict> Judge(const RequestHead& head, Routing& routing) const;
   std::optional<std::string> AllowOrigin(const std::string& origin) const;
 
   const std::vector<HttpRoute> routes_;

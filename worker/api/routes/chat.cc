@@ -50,7 +50,7 @@ class ChatWriter final : public ChoiceWriter {
 
   explicit ChatWriter(const Options& options) : options_(options), parser_(options.parsing) {}
 
-  void Add(const Chunk& chunk) override {
+  void Add(const AnswerChunk& chunk) override {
     Merge(parser_.Push(chunk.text));
     if (chunk.ending) Merge(parser_.Flush());
     if (chunk.token && options_.has_logprobs)

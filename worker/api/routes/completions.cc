@@ -41,7 +41,7 @@ class CompletionWriter final : public ChoiceWriter {
     if (scores_prompt_) logprobs_->Add(token, PassPromptToken(token.token));
   }
 
-  void Add(const Chunk& chunk) override {
+  void Add(const AnswerChunk& chunk) override {
     if (std::exchange(scores_prompt_, false)) offset_ = CountCharacters(text_);
     text_ += chunk.text;
     if (!logprobs_ || !chunk.token) return;

@@ -31,7 +31,7 @@ class OpenAiReply final : public Reply {
     Recount(choice);
   }
 
-  void Add(int index, const Chunk& chunk) override {
+  void Add(int index, const AnswerChunk& chunk) override {
     Choice& choice = choices_[index];
     choice.writer->Add(chunk);
     if (chunk.token) ++num_completion_tokens_;

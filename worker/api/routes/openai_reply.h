@@ -20,7 +20,7 @@ class ChoiceWriter {
   virtual ~ChoiceWriter() = default;
 
   virtual void AddPromptScore(const ScoredToken& /*token*/) {}
-  virtual void Add(const Chunk& chunk) = 0;
+  virtual void Add(const AnswerChunk& chunk) = 0;
 
   // Writes what has been added since the last time.
   virtual void TakeInto(JsonObject& choice) = 0;

@@ -34,7 +34,7 @@ class TgiReply final : public Reply {
     prefill_.Add(PromptToken(token.token, Writable(token.logprob)));
   }
 
-  void Add(int /*choice*/, const Chunk& chunk) override {
+  void Add(int /*choice*/, const AnswerChunk& chunk) override {
     text_ += chunk.text;
     ending_ = chunk.ending;
     if (!chunk.token || !(form_.streams || form_.has_details)) return;
