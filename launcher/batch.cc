@@ -14,7 +14,7 @@
 #include "launcher/batch/result_file.h"
 #include "launcher/http/transfers.h"
 #include "launcher/subcommands.h"
-#include "worker/api/patience.h"
+#include "worker/base/clock.h"
 #include "worker/base/status.h"
 #include "worker/engine/engine.h"
 

@@ -11,12 +11,12 @@
 
 #include <absl/strings/escaping.h>
 #include <absl/synchronization/notification.h>
-#include <absl/time/clock.h>
 #include <glog/logging.h>
 
 #include "launcher/cluster/process.h"
 #include "launcher/placement.h"
 #include "launcher/supervisor.h"
+#include "worker/base/clock.h"
 #include "worker/base/status.h"
 #include "worker/fetch_model.h"
 
@@ -107,10 +107,10 @@ std::string PortOf(const std::string& address) { return address.substr(address.r
 
 // Returns false if an order to end the job comes first.
 bool Pause(absl::Duration time) {
-  const absl::Time end = absl::Now() + time;
+  const absl::Time end = SteadyNow() + time;
   do {
     if (Process::Await({}, end, OrdersFromSignals().read_end.get())) return false;
-  } while (absl::Now() < end);
+  } while (SteadyNow() < end);
   return true;
 }
 

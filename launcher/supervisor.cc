@@ -8,7 +8,6 @@
 #include <utility>
 
 #include <absl/strings/str_join.h>
-#include <absl/time/clock.h>
 #include <absl/time/time.h>
 #include <glog/logging.h>
 
@@ -17,6 +16,7 @@
 #include "launcher/cluster/host_check.h"
 #include "launcher/cluster/process.h"
 #include "launcher/cluster/start_command.h"
+#include "worker/base/clock.h"
 #include "worker/base/status.h"
 #include "worker/cluster/host.h"
 #include "worker/cluster/jury.h"
@@ -45,9 +45,9 @@ class Supervisor {
         Obey(ReceiveOrder(orders_fd));
       }
       for (const auto& [text, is_error] : starter_.Read()) is_error ? OnLog(text) : OnOutput(text);
-      if (absl::Now() >= form_by_) GiveUpWaiting();
-      if (absl::Now() >= next_beat_) MissBeat();
-      if (absl::Now() >= end_by_) Escalate();
+      if (SteadyNow() >= form_by_) GiveUpWaiting();
+      if (SteadyNow() >= next_beat_) MissBeat();
+      if (SteadyNow() >= end_by_) Escalate();
     }
     outcome_.died = !starter_.succeeded();
     if (outcome_.status.ok()) outcome_.status = ExplainEnd();
@@ -68,12 +68,12 @@ class Supervisor {
     EndWithin(absl::Seconds(grace) + kPatience);
   }
 
-  void EndWithin(absl::Duration time) { end_by_ = std::min(end_by_, absl::Now() + time); }
+  void EndWithin(absl::Duration time) { end_by_ = std::min(end_by_, SteadyNow() + time); }
 
   void Escalate() {
     starter_.Signal(std::exchange(next_signal_, SIGKILL));
     has_signalled_ = true;
-    end_by_ = absl::Now() + kPatience;
+    end_by_ = SteadyNow() + kPatience;
   }
 
   void GiveUpWaiting() {
@@ -92,7 +92,7 @@ class Supervisor {
   // Beats are counted and not timed, so that a job that was suspended as a whole has missed one.
   void MissBeat() {
     silence_ += deadlines_.heartbeat();
-    next_beat_ = absl::Now() + deadlines_.heartbeat();
+    next_beat_ = SteadyNow() + deadlines_.heartbeat();
     if (silence_ < deadlines_.silence()) return;
     next_beat_ = absl::InfiniteFuture();
     const Layout::Host& host = ranks_.layout.hosts.front();
@@ -115,7 +115,7 @@ class Supervisor {
       silence_ = absl::ZeroDuration();
       // Slurm suspends the ranks, but not a launcher on the login node.
       if (ranks_.layout.is_local() || ranks_.layout.starter == Starter::kMpirun) {
-        next_beat_ = absl::Now() + deadlines_.heartbeat();
+        next_beat_ = SteadyNow() + deadlines_.heartbeat();
       }
     } else if (const std::optional<Report> report = DecodeReport(line); !report) {
       ranks_.on_output ? ranks_.on_output(text) : Relay(text);
@@ -179,7 +179,7 @@ absl::StatusOr<Outcome> StartAndSupervise(const Ranks& ranks, const JobOptions& 
   if (ranks.layout.starter == Starter::kMpirun && !command.is_rank)
     RETURN_IF_ERROR(CheckTemporaryFolder());
   const int orders_fd = OrdersFromSignals().read_end.get();
-  const absl::Time deadline = absl::Now() + absl::Seconds(options.cluster.launch_timeout_seconds);
+  const absl::Time deadline = SteadyNow() + absl::Seconds(options.cluster.launch_timeout_seconds);
   RETURN_IF_ERROR(CheckHosts(ranks.layout, options.cluster, ranks.files, deadline, orders_fd));
 
   const Sweeper sweeper;

@@ -9,7 +9,7 @@
 #include <absl/strings/str_format.h>
 #include <glog/logging.h>
 
-#include "worker/api/patience.h"
+#include "worker/base/clock.h"
 #include "worker/checkpoint/hub/progress.h"
 
 namespace lockstep::batch {

@@ -15,7 +15,7 @@
 #include <nlohmann/json.hpp>
 
 #include "launcher/batch/line_reader.h"
-#include "worker/api/patience.h"
+#include "worker/base/clock.h"
 #include "worker/base/json.h"
 #include "worker/base/status.h"
 

@@ -14,11 +14,11 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_join.h>
 #include <absl/strings/strip.h>
-#include <absl/time/clock.h>
 
 #include "launcher/cluster/banners.h"
 #include "launcher/cluster/process.h"
 #include "launcher/cluster/start_command.h"
+#include "worker/base/clock.h"
 #include "worker/base/status.h"
 
 namespace lockstep {
@@ -101,7 +101,7 @@ absl::Status CheckHosts(const Layout& layout, const ClusterOptions& options,
     ASSIGN_OR_RETURN(Process process, StartRanks(StartCommand(alone, options, program)));
     processes.push_back(&probes.emplace_back(host.name, std::move(process)).process());
   }
-  while (!std::ranges::all_of(processes, &Process::ended) && absl::Now() < deadline) {
+  while (!std::ranges::all_of(processes, &Process::ended) && SteadyNow() < deadline) {
     if (Process::Await(processes, deadline, interrupt_fd))
       return absl::CancelledError("interrupted");
     for (Probe& probe : probes) probe.Read();

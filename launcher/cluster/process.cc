@@ -22,7 +22,8 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_replace.h>
-#include <absl/time/clock.h>
+
+#include "worker/base/clock.h"
 
 namespace lockstep {
 namespace {
@@ -140,7 +141,7 @@ absl::StatusOr<Process> Process::Start(const Invocation& invocation) {
 
 bool Process::Await(std::span<Process* const> processes, absl::Time deadline, int fd) {
   absl::Duration wait =
-      std::clamp(deadline - absl::Now(), absl::ZeroDuration(), kExitCheckWhileOpen);
+      std::clamp(deadline - SteadyNow(), absl::ZeroDuration(), kExitCheckWhileOpen);
   std::vector<pollfd> inputs = {{fd, POLLIN}};
   for (const Process* process : processes) {
     if (process->ended()) continue;
@@ -215,8 +216,8 @@ std::string OutputOf(std::vector<std::string> words, absl::Duration timeout) {
   absl::StatusOr<Process> process = Process::Start({std::move(words)});
   if (!process.ok()) return "";
   std::string output;
-  const absl::Time deadline = absl::Now() + timeout;
-  while (!process->ended() && absl::Now() < deadline) {
+  const absl::Time deadline = SteadyNow() + timeout;
+  while (!process->ended() && SteadyNow() < deadline) {
     Process::Await(std::array{&*process}, deadline);
     for (const Process::Line& line : process->Read()) absl::StrAppend(&output, line.text, "\n");
   }

@@ -43,7 +43,8 @@ class Process {
 
   static absl::StatusOr<Process> Start(const Invocation& invocation);
 
-  // Returns once one of `processes` may have news, or at the deadline; true if `fd` can be read.
+  // Returns once one of `processes` may have news, or at the deadline, which is by SteadyNow; true
+  // if `fd` can be read.
   static bool Await(std::span<Process* const> processes, absl::Time deadline, int fd = -1);
 
   // The lines that have come. Once it has ended, this has returned all of them. Never blocks.

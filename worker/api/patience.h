@@ -1,6 +1,5 @@
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 
 #include <absl/time/time.h>
@@ -29,10 +28,5 @@ inline constexpr absl::Duration kSweepInterval = absl::Milliseconds(250);
 
 // What calls get to end in when a transport closes.
 inline constexpr absl::Duration kCloseGrace = absl::Seconds(1);
-
-// A clock for all of these, which nobody can set.
-inline absl::Time SteadyNow() {
-  return absl::UnixEpoch() + absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
-}
 
 }  // namespace lockstep

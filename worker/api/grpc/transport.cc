@@ -21,6 +21,7 @@
 #include "worker/api/task_queue.h"
 #include "worker/api/tls.h"
 #include "worker/api/upload_gate.h"
+#include "worker/base/clock.h"
 #include "worker/base/status.h"
 
 namespace lockstep {

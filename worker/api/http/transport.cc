@@ -23,6 +23,7 @@
 #include "worker/api/http/connection.h"
 #include "worker/api/listen_address.h"
 #include "worker/api/tls.h"
+#include "worker/base/clock.h"
 #include "worker/base/status.h"
 
 namespace lockstep {
