@@ -9,7 +9,6 @@
 
 #include <absl/strings/str_split.h>
 
-#include "launcher/client/formats.h"
 #include "launcher/cluster/process.h"
 #include "launcher/cluster/start_command.h"
 #include "launcher/doctor/findings.h"
@@ -17,6 +16,7 @@
 #include "launcher/placement.h"
 #include "launcher/subcommands.h"
 #include "launcher/supervisor.h"
+#include "worker/base/console.h"
 #include "worker/base/status.h"
 #include "worker/fetch_model.h"
 

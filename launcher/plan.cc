@@ -7,11 +7,12 @@
 #include <absl/strings/str_join.h>
 #include <nlohmann/json.hpp>
 
-#include "launcher/client/formats.h"
+#include "launcher/client/ledger_json.h"
 #include "launcher/cluster/layout.h"
 #include "launcher/placement.h"
 #include "launcher/plan_target.h"
 #include "launcher/subcommands.h"
+#include "worker/base/console.h"
 #include "worker/base/sizes.h"
 #include "worker/base/status.h"
 #include "worker/plan/gpu_cards.h"

@@ -11,12 +11,12 @@
 #include <absl/time/time.h>
 #include <glog/logging.h>
 
-#include "launcher/client/formats.h"
 #include "launcher/cluster/banners.h"
 #include "launcher/cluster/host_check.h"
 #include "launcher/cluster/process.h"
 #include "launcher/cluster/start_command.h"
 #include "worker/base/clock.h"
+#include "worker/base/console.h"
 #include "worker/base/status.h"
 #include "worker/cluster/host.h"
 #include "worker/cluster/jury.h"

@@ -10,7 +10,7 @@
 #include <glog/logging.h>
 
 #include "worker/base/clock.h"
-#include "worker/checkpoint/hub/progress.h"
+#include "worker/base/console.h"
 
 namespace lockstep::batch {
 namespace {
@@ -56,14 +56,14 @@ void Progress::ShowIfDue() {
   shown_at_ = now;
   shows_bar_ = terminal_;
   if (terminal_) {
-    hub::DrawBar(static_cast<int>(100 * tally_.num_done() / tally_.num_lines), Figures());
+    DrawBar(static_cast<int>(100 * tally_.num_done() / tally_.num_lines), Figures());
   } else {
     LOG(INFO) << Figures();
   }
 }
 
 void Progress::HideBar() {
-  if (std::exchange(shows_bar_, false)) hub::EraseBar();
+  if (std::exchange(shows_bar_, false)) EraseBar();
 }
 
 std::string Progress::Figures() const {

@@ -1,7 +1,7 @@
 lockstep_library(client
   SOURCES bench/bench.cc bench/completion_stream.cc bench/grpc_target.cc bench/http_target.cc
-          bench/report.cc bench/workload.cc client.cc commands.cc conversation.cc formats.cc
-          server_access.cc
+          bench/report.cc bench/workload.cc client.cc commands.cc conversation.cc endpoint_file.cc
+          ledger_json.cc server_access.cc status_report.cc
   PUBLIC lockstep::plan lockstep::proto
   PRIVATE CLI11::CLI11 lockstep::transfers PkgConfig::utf8proc)
 # Flags are parsed once, and CLI11 is slow to optimize.

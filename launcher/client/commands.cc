@@ -11,7 +11,9 @@
 
 #include "launcher/client/bench/bench.h"
 #include "launcher/client/client.h"
-#include "launcher/client/formats.h"
+#include "launcher/client/endpoint_file.h"
+#include "launcher/client/status_report.h"
+#include "worker/base/console.h"
 #include "worker/base/status.h"
 
 namespace lockstep {

@@ -6,10 +6,12 @@
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/strip.h>
+#include <nlohmann/json.hpp>
 #include <utf8proc.h>
 
 #include "launcher/client/client.h"
-#include "launcher/client/formats.h"
+#include "worker/base/console.h"
+#include "worker/base/json.h"
 #include "worker/base/status.h"
 
 namespace lockstep {
@@ -72,6 +74,18 @@ absl::StatusOr<std::string> PrintAnswer(Client& client, const v1::GenerateReques
   if (status.ok() || !text.empty()) status.Update(Print("\n"));
   RETURN_IF_ERROR(status);
   return text;
+}
+
+std::string AnswerJson(const v1::GenerateResponse& answer) {
+  Json logprobs = Json::array();
+  for (const v1::ScoredToken& token : answer.logprobs()) logprobs.push_back(token.logprob());
+  const bool stopped = answer.finish_reason() == v1::FINISH_REASON_STOP;
+  return ToJsonLine({{"text", answer.text()},
+                     {"prompt_token_ids", answer.prompt_token_ids()},
+                     {"token_ids", answer.token_ids()},
+                     {"logprobs", logprobs},
+                     {"finish_reason", stopped ? "stop" : "length"}}) +
+         '\n';
 }
 
 // The next line that is not blank, or nothing at the end of the input.

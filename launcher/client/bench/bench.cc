@@ -10,7 +10,7 @@
 #include "launcher/client/bench/report.h"
 #include "launcher/client/bench/target.h"
 #include "launcher/client/bench/workload.h"
-#include "launcher/client/formats.h"
+#include "worker/base/console.h"
 #include "worker/base/status.h"
 
 namespace lockstep {

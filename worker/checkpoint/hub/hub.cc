@@ -7,12 +7,12 @@
 
 #include <absl/strings/str_join.h>
 
+#include "worker/base/console.h"
 #include "worker/base/quote.h"
 #include "worker/base/status.h"
 #include "worker/checkpoint/hub/cache.h"
 #include "worker/checkpoint/hub/environment.h"
 #include "worker/checkpoint/hub/names.h"
-#include "worker/checkpoint/hub/progress.h"
 #include "worker/checkpoint/hub/protocol.h"
 #include "worker/checkpoint/hub/selection.h"
 
@@ -112,7 +112,7 @@ class Locator {
     if (!gaps.doubtful.empty())
       caveat = absl::StrCat(", which may lack ", Enumerate(gaps.doubtful));
     if (!gaps.optional.empty()) caveat = absl::StrCat(", which lacks ", Enumerate(gaps.optional));
-    PrintLine(
+    PrintNotice(
         absl::StrCat("Using the cached copy of ", source_.model, caveat, ": ", obstacle.message()));
     return cached_->folder();
   }

@@ -1,16 +1,14 @@
 #include "worker/checkpoint/hub/progress.h"
 
-#include <sys/ioctl.h>
 #include <unistd.h>
 
-#include <algorithm>
-#include <cstdio>
 #include <utility>
 
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 #include <absl/time/clock.h>
 
+#include "worker/base/console.h"
 #include "worker/base/sizes.h"
 
 namespace lockstep::hub {
@@ -18,26 +16,6 @@ namespace {
 
 constexpr absl::Duration kBarInterval = absl::Milliseconds(100);
 constexpr absl::Duration kLineInterval = absl::Seconds(5);
-constexpr int kMaxBarColumns = 40;
-constexpr absl::string_view kClearLine = "\r\033[K";
-
-void Print(const std::string& text) { std::fputs(text.c_str(), stderr); }
-
-int TerminalColumns() {
-  winsize size{};
-  return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
-}
-
-// Stops short of the last column: a line that wraps cannot be drawn over.
-std::string BarLine(int percent, const std::string& figures) {
-  constexpr int kFiguresColumns = 58;  // At their longest, so that the bar keeps one width.
-  const int columns = TerminalColumns() - 1;
-  const int width = std::clamp(columns - kFiguresColumns, 5, kMaxBarColumns);
-  const int filled = width * percent / 100;
-  return absl::StrCat("[", std::string(filled, '#'), std::string(width - filled, '-'), "] ",
-                      figures)
-      .substr(0, columns);
-}
 
 }  // namespace
 
@@ -52,7 +30,7 @@ Progress::~Progress() {
   const absl::MutexLock lock(&mutex_);
   if (!visible_ || received_bytes_ == 0) return;
   if (terminal_ || done_bytes_ == total_bytes_) Show(absl::Now());
-  if (terminal_) Print("\n");
+  if (terminal_) PrintNotice("");
 }
 
 void Progress::Update(int index, int64_t bytes, int64_t received_bytes) {
@@ -62,7 +40,7 @@ void Progress::Update(int index, int64_t bytes, int64_t received_bytes) {
   const absl::Time now = absl::Now();
   if (received_bytes_ == 0) {
     started_at_ = shown_at_ = now;
-    PrintLine(absl::StrCat("Downloading ", title_, " (", FormatBytes(total_bytes_), ")"));
+    PrintNotice(absl::StrCat("Downloading ", title_, " (", FormatBytes(total_bytes_), ")"));
   }
   received_bytes_ += received_bytes;
   const bool due = terminal_ ? now - shown_at_ >= kBarInterval
@@ -74,8 +52,8 @@ void Progress::Update(int index, int64_t bytes, int64_t received_bytes) {
 void Progress::NoteWaiting() {
   const absl::MutexLock lock(&mutex_);
   if (std::exchange(noted_waiting_, true)) return;
-  PrintLine(absl::StrCat(terminal_ ? kClearLine : "",
-                         "Waiting for another process that is downloading ", title_));
+  if (terminal_) EraseBar();
+  PrintNotice(absl::StrCat("Waiting for another process that is downloading ", title_));
 }
 
 int Progress::percent() const {
@@ -105,16 +83,8 @@ void Progress::Show(absl::Time now) {
   if (terminal_) {
     DrawBar(percent(), Figures(now));
   } else {
-    PrintLine(absl::StrCat(title_, ": ", Figures(now)));
+    PrintNotice(absl::StrCat(title_, ": ", Figures(now)));
   }
 }
-
-void DrawBar(int percent, const std::string& figures) {
-  Print(absl::StrCat(kClearLine, BarLine(percent, figures)));
-}
-
-void EraseBar() { Print(std::string(kClearLine)); }
-
-void PrintLine(absl::string_view line) { Print(absl::StrCat(line, "\n")); }
 
 }  // namespace lockstep::hub

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include <absl/base/thread_annotations.h>
-#include <absl/strings/string_view.h>
 #include <absl/synchronization/mutex.h>
 #include <absl/time/time.h>
 
@@ -44,12 +43,5 @@ class Progress {
   int shown_percent_ ABSL_GUARDED_BY(mutex_) = 0;
   bool noted_waiting_ ABSL_GUARDED_BY(mutex_) = false;
 };
-
-// For a terminal. Each replaces the last line of stderr, and leaves the cursor on it.
-void DrawBar(int percent, const std::string& figures);
-void EraseBar();
-
-// Writes a line to stderr in one piece, since ranks share it.
-void PrintLine(absl::string_view line);
 
 }  // namespace lockstep::hub

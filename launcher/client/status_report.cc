@@ -1,6 +1,4 @@
-#include "launcher/client/formats.h"
-
-#include <unistd.h>
+#include "launcher/client/status_report.h"
 
 #include <algorithm>
 #include <vector>
@@ -9,8 +7,7 @@
 #include <absl/strings/str_join.h>
 #include <nlohmann/json.hpp>
 
-#include "worker/base/file.h"
-#include "worker/base/status.h"
+#include "launcher/client/ledger_json.h"
 #include "worker/plan/ledger_table.h"
 
 namespace lockstep {
@@ -58,54 +55,6 @@ Json ToJson(const v1::RankStatus& rank) {
 }
 
 }  // namespace
-
-absl::StatusOr<ServerAccess> ReadEndpointFile(const std::string& path) {
-  ASSIGN_OR_RETURN(const Json endpoint, ReadJsonObject(path));
-  const auto address = endpoint.find("grpc");
-  if (address == endpoint.end() || !address->is_string()) {
-    return InvalidArgument(path, " has no \"grpc\" address; name the --endpoint-file of `serve`");
-  }
-  const auto text = [&](const char* key) {
-    const auto value = endpoint.find(key);
-    return value != endpoint.end() && value->is_string() ? value->get<std::string>() : "";
-  };
-  return ServerAccess{.address = text("grpc"),
-                      .api_key = text("api_key"),
-                      .pinned_certificate_file = text("tls_certificate")};
-}
-
-std::string AnswerJson(const v1::GenerateResponse& answer) {
-  Json logprobs = Json::array();
-  for (const v1::ScoredToken& token : answer.logprobs()) logprobs.push_back(token.logprob());
-  const bool stopped = answer.finish_reason() == v1::FINISH_REASON_STOP;
-  return ToJsonLine({{"text", answer.text()},
-                     {"prompt_token_ids", answer.prompt_token_ids()},
-                     {"token_ids", answer.token_ids()},
-                     {"logprobs", logprobs},
-                     {"finish_reason", stopped ? "stop" : "length"}}) +
-         '\n';
-}
-
-Json LedgerJson(const Ledger& ledger) {
-  return {{"budget_bytes", ledger.budget_bytes},
-          {"weights_bytes", ledger.weights_bytes},
-          {"workspace_bytes", ledger.workspace_bytes},
-          {"overhead_bytes", ledger.overhead_bytes},
-          {"kv_floor_bytes", ledger.kv_floor_bytes},
-          {"kv_ceiling_bytes", ledger.kv_ceiling_bytes},
-          {"swap_bytes", ledger.swap_bytes},
-          {"unquantized_weights_bytes", ledger.unquantized_weights_bytes}};
-}
-
-Json CapacityJson(const KvCapacity& capacity) {
-  return {{"num_blocks", capacity.num_blocks},
-          {"num_tokens", capacity.num_tokens},
-          {"num_full_requests", capacity.num_full_requests}};
-}
-
-Json CapsJson(const RequestCaps& caps) {
-  return {{"queued_bytes", caps.queued_bytes}, {"unsent_bytes", caps.unsent_bytes}};
-}
 
 std::string StatusJson(const v1::GetStatusResponse& status) {
   Json ranks = Json::array();
@@ -172,10 +121,6 @@ std::string StatusTable(const v1::GetStatusResponse& status) {
                           rank.pid(), rank.device());
   }
   return table;
-}
-
-absl::Status Print(absl::string_view text) {
-  return WriteAll(STDOUT_FILENO, text) ? absl::OkStatus() : FileError("write to", "stdout");
 }
 
 }  // namespace lockstep
