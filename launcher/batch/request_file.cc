@@ -25,13 +25,6 @@ namespace {
 constexpr char kChatPath[] = "/v1/chat/completions";
 constexpr char kCompletionPath[] = "/v1/completions";
 
-// Null if it is absent.
-const Json& Member(const Json& object, const char* name) {
-  static const Json kNull;
-  const auto found = object.find(name);
-  return found != object.end() ? *found : kNull;
-}
-
 std::string Shown(const Json& value) {
   return value.is_string() ? Quoted(value.get_ref<const std::string&>()) : value.type_name();
 }

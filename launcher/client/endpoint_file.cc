@@ -9,13 +9,12 @@ namespace lockstep {
 
 absl::StatusOr<ServerAccess> ReadEndpointFile(const std::string& path) {
   ASSIGN_OR_RETURN(const Json endpoint, ReadJsonObject(path));
-  const auto address = endpoint.find("grpc");
-  if (address == endpoint.end() || !address->is_string()) {
+  if (!Member(endpoint, "grpc").is_string()) {
     return InvalidArgument(path, " has no \"grpc\" address; name the --endpoint-file of `serve`");
   }
   const auto text = [&](const char* key) {
-    const auto value = endpoint.find(key);
-    return value != endpoint.end() && value->is_string() ? value->get<std::string>() : "";
+    const Json& value = Member(endpoint, key);
+    return value.is_string() ? value.get<std::string>() : "";
   };
   return ServerAccess{.address = text("grpc"),
                       .api_key = text("api_key"),

@@ -141,6 +141,12 @@ absl::StatusOr<Json> ReadJsonObject(const std::filesystem::path& path) {
   return value;
 }
 
+const Json& Member(const Json& object, const char* key) {
+  static const Json* const kNull = new Json();
+  const auto found = object.find(key);
+  return found == object.end() ? *kNull : *found;
+}
+
 std::string ToJsonLine(const Json& value) {
   return value.dump(-1, ' ', false, Json::error_handler_t::replace);
 }

@@ -28,6 +28,9 @@ absl::StatusOr<Json> ParseClientJson(absl::string_view text, absl::string_view s
 // A file that must hold one JSON object.
 absl::StatusOr<Json> ReadJsonObject(const std::filesystem::path& path);
 
+// Null if there is none, or if `object` is no object.
+const Json& Member(const Json& object, const char* key);
+
 // One line, with U+FFFD for bytes that are not UTF-8.
 std::string ToJsonLine(const Json& value);
 

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "worker/base/file.h"
+#include "worker/base/json.h"
 #include "worker/base/status.h"
 #include "worker/text/jinja/template.h"
 
@@ -23,13 +24,6 @@ bool IsPresent(const fs::path& path) {
 absl::StatusOr<Json> ReadOptionalObject(const fs::path& path) {
   if (!IsPresent(path)) return Json::object();
   return ReadJsonObject(path);
-}
-
-// Null if there is none, or if `object` is no object.
-const Json& Member(const Json& object, const char* key) {
-  static const Json* const kNull = new Json();
-  const auto found = object.find(key);
-  return found == object.end() ? *kNull : *found;
 }
 
 // A token is a string or an object with `content`; null says that the model has none.

@@ -21,17 +21,11 @@ absl::Status Fault(const Pieces&... pieces) {
   return absl::InternalError(absl::StrCat(pieces...));
 }
 
-// These three give null for whatever is missing or of another type.
+// Like Member, these two give null for whatever is missing or of another type.
 Json Parse(absl::string_view text) { return ParseClientJson(text, "it").value_or(Json()); }
 
-const Json kNull;
-
-const Json& Member(const Json& object, const char* key) {
-  const auto found = object.find(key);
-  return found == object.end() ? kNull : *found;
-}
-
 const Json& First(const Json& list) {
+  static const Json kNull;
   return list.is_array() && !list.empty() ? list.front() : kNull;
 }
 
