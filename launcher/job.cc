@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <filesystem>
+#include <optional>
 #include <thread>
 #include <utility>
 
@@ -13,11 +14,13 @@
 #include <absl/synchronization/notification.h>
 #include <glog/logging.h>
 
+#include "launcher/client/endpoint_file.h"
 #include "launcher/cluster/process.h"
 #include "launcher/placement.h"
 #include "launcher/supervisor.h"
 #include "worker/base/clock.h"
 #include "worker/base/status.h"
+#include "worker/cluster/host.h"
 #include "worker/fetch_model.h"
 
 namespace lockstep {
@@ -125,8 +128,13 @@ absl::Status KeepRunning(Ranks ranks, const JobOptions& options,
                          const std::function<void(const Addresses&)>& on_ready,
                          const std::function<void()>& on_gone) {
   bool has_served = false;
+  std::string grpc_address;
+  // A hostfile's name for another host need not be that host's own.
+  std::optional<std::string> first_host;
+  if (ranks.layout.hosts.front().is_local) first_host = HostName();
   ranks.on_ready = [&](const Addresses& addresses) {
     on_ready(addresses);
+    grpc_address = addresses.grpc;
     if (std::exchange(has_served, true)) return;
     SetFlag(ranks.arguments, "--grpc-port", PortOf(addresses.grpc));
     SetFlag(ranks.arguments, "--port", PortOf(addresses.http));
@@ -136,7 +144,9 @@ absl::Status KeepRunning(Ranks ranks, const JobOptions& options,
     const Outcome outcome = Supervise(ranks, options);
     on_gone();
     // Rank 0 removes it too, if it lives to.
-    if (outcome.was_ready && outcome.died) unlink(options.server.endpoint_file.c_str());
+    if (outcome.was_ready && outcome.died) {
+      WithdrawEndpointFile(options.server.endpoint_file, grpc_address, first_host);
+    }
     // Once the job has served, a host that is away or a port that is held may yet come back.
     const bool may_recover = ExitCode(outcome.status) == 1 && (outcome.died || has_served);
     if (!may_recover || outcome.was_told_to_end || restart > options.cluster.max_restarts) {

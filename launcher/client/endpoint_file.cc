@@ -1,5 +1,7 @@
 #include "launcher/client/endpoint_file.h"
 
+#include <filesystem>
+
 #include <nlohmann/json.hpp>
 
 #include "worker/base/json.h"
@@ -19,6 +21,16 @@ absl::StatusOr<ServerAccess> ReadEndpointFile(const std::string& path) {
   return ServerAccess{.address = text("grpc"),
                       .api_key = text("api_key"),
                       .pinned_certificate_file = text("tls_certificate")};
+}
+
+void WithdrawEndpointFile(const std::string& path, const std::string& grpc_address,
+                          const std::optional<std::string>& host) {
+  std::error_code ignored;
+  if (!std::filesystem::is_regular_file(path, ignored)) return;
+  const Json endpoint = ReadJsonObject(path).value_or(Json());
+  const Json& ranks = Member(endpoint, "ranks");
+  if (Member(endpoint, "grpc") != grpc_address || ranks.empty()) return;
+  if (!host || Member(ranks.front(), "host") == *host) std::filesystem::remove(path, ignored);
 }
 
 }  // namespace lockstep
