@@ -12,6 +12,7 @@
 #include <glog/logging.h>
 #include <nlohmann/json.hpp>
 
+#include "worker/base/address.h"
 #include "worker/base/file.h"
 #include "worker/base/json.h"
 #include "worker/base/status.h"
@@ -24,11 +25,9 @@ namespace {
 // An address that a client can dial, even when the server listens on all of its host's.
 std::string DialAddress(const JobOptions& options, int port) {
   std::string host = options.server.listen.host;
-  if (host == "0.0.0.0" || host == "::") {
+  if (IsWildcard(host))
     host = options.advertised_host.empty() ? HostName() : options.advertised_host;
-  }
-  const bool bare_ipv6 = absl::StrContains(host, ':') && !host.starts_with('[');
-  return bare_ipv6 ? absl::StrCat("[", host, "]:", port) : absl::StrCat(host, ":", port);
+  return JoinHostPort(host, port);
 }
 
 std::string EndpointJson(const Addresses& addresses, const ListenOptions& listen,

@@ -2,6 +2,7 @@
 
 #include "tests/support/files.h"
 #include "tests/support/status.h"
+#include "worker/base/address.h"
 #include "worker/base/file.h"
 #include "worker/base/json.h"
 #include "worker/base/sizes.h"
@@ -76,6 +77,17 @@ TEST(Sizes, TakeUnits) {
   }
   EXPECT_EQ(FormatBytes(1023), "1023 B");
   EXPECT_EQ(FormatBytes(3 << 29), "1.5 GiB");
+}
+
+TEST(Address, MayBeInBrackets) {
+  for (const char* host : {"0.0.0.0", "::", "[::]"}) EXPECT_TRUE(IsWildcard(host)) << host;
+  EXPECT_FALSE(IsWildcard("[::1]"));
+  for (const char* host : {"localhost", "127.1.2.3", "[::1]"})
+    EXPECT_TRUE(IsLoopback(host)) << host;
+  EXPECT_FALSE(IsLoopback("127.example.com"));
+  EXPECT_EQ(JoinHostPort("::1", 80), "[::1]:80");
+  EXPECT_EQ(JoinHostPort("[::1]", 80), "[::1]:80");
+  EXPECT_EQ(JoinHostPort("localhost", 80), "localhost:80");
 }
 
 }  // namespace

@@ -11,9 +11,7 @@
 #include <set>
 #include <utility>
 
-#include <absl/strings/match.h>
-#include <absl/strings/strip.h>
-
+#include "worker/base/address.h"
 #include "worker/base/status.h"
 
 namespace lockstep {
@@ -47,14 +45,9 @@ int AddSocket(addrinfo& address, bool listens, Listeners& listeners) {
 }  // namespace
 
 ListenAddress::ListenAddress(absl::string_view host, int port, absl::string_view port_flag)
-    : host_(absl::StripSuffix(absl::StripPrefix(host, "["), "]")),
-      port_(port),
-      port_flag_(port_flag) {}
+    : host_(WithoutBrackets(host)), port_(port), port_flag_(port_flag) {}
 
-std::string ListenAddress::ToString() const {
-  return absl::StrContains(host_, ':') ? absl::StrCat("[", host_, "]:", port_)
-                                       : absl::StrCat(host_, ":", port_);
-}
+std::string ListenAddress::ToString() const { return JoinHostPort(host_, port_); }
 
 absl::StatusOr<Listeners> ListenAddress::Bind(bool listens) const {
   const std::string failure = absl::StrCat("cannot listen on ", ToString());

@@ -1,7 +1,5 @@
 #include "worker/flags/launch.h"
 
-#include <arpa/inet.h>
-
 #include <algorithm>
 #include <cstdlib>
 #include <filesystem>
@@ -13,6 +11,7 @@
 #include <absl/strings/str_split.h>
 #include <glog/logging.h>
 
+#include "worker/base/address.h"
 #include "worker/checkpoint/hub/names.h"
 #include "worker/flags/config_file.h"
 #include "worker/flags/setters.h"
@@ -322,13 +321,6 @@ class Reader {
 };
 
 }  // namespace
-
-bool IsLoopback(const std::string& host) {
-  if (in_addr address; inet_pton(AF_INET, host.c_str(), &address) == 1) {
-    return ntohl(address.s_addr) >> 24 == IN_LOOPBACKNET;
-  }
-  return host == "localhost" || host == "::1" || host == "[::1]";
-}
 
 absl::Status ReadLaunch(std::vector<Setting> command_line, const Environment& environment,
                         const Flags& flags, Scope scope, Launch& launch) {

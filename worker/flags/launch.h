@@ -39,8 +39,6 @@ absl::Status ReadLaunch(std::vector<Setting> command_line, const Environment& en
 // the values of -x.
 void ExportVariables(const JobOptions& options);
 
-bool IsLoopback(const std::string& host);
-
 // For once the job is known to fit, so that a refusal stays a single line.
 void LogNotes(const Launch& launch);
 void WarnIfExposed(const ListenOptions& listen);

@@ -1,6 +1,5 @@
 #include "worker/api/http/router.h"
 
-#include <arpa/inet.h>
 #include <sys/random.h>
 
 #include <algorithm>
@@ -13,6 +12,7 @@
 #include <absl/strings/strip.h>
 #include <glog/logging.h>
 
+#include "worker/base/address.h"
 #include "worker/base/status.h"
 
 namespace lockstep {
@@ -60,15 +60,12 @@ bool Matches(absl::string_view pattern, absl::string_view path) {
   return absl::ConsumeSuffix(&pattern, "*") ? absl::StartsWith(path, pattern) : path == pattern;
 }
 
-bool IsLoopback(absl::string_view origin) {
+bool IsLoopbackOrigin(absl::string_view origin) {
   if (!absl::ConsumePrefix(&origin, "http://") && !absl::ConsumePrefix(&origin, "https://"))
     return false;
   const size_t colon = origin.find_last_not_of("0123456789");
   const bool has_port = colon != absl::string_view::npos && origin[colon] == ':';
-  const std::string host(has_port ? origin.substr(0, colon) : origin);
-  in_addr address;
-  return host == "localhost" || host == "[::1]" ||
-         (absl::StartsWith(host, "127.") && inet_pton(AF_INET, host.c_str(), &address) == 1);
+  return IsLoopback(has_port ? origin.substr(0, colon) : origin);
 }
 
 }  // namespace
@@ -144,7 +141,7 @@ std::optional<HttpVerdict> Router::Judge(const RequestHead& head, Routing& routi
 }
 
 std::optional<std::string> Router::AllowOrigin(const std::string& origin) const {
-  if (allowed_origins_.empty() && IsLoopback(origin)) return origin;
+  if (allowed_origins_.empty() && IsLoopbackOrigin(origin)) return origin;
   for (const std::string& allowed : allowed_origins_) {
     if (allowed == "*") return allowed;
     if (absl::EqualsIgnoreCase(absl::StripSuffix(allowed, "/"), origin)) return origin;

@@ -1,0 +1,20 @@
+// Hosts as users write them: a name or an address, which for IPv6 may be in brackets.
+#pragma once
+
+#include <string>
+
+#include <absl/strings/string_view.h>
+
+namespace lockstep {
+
+absl::string_view WithoutBrackets(absl::string_view host);
+
+// "localhost:80" or "[::1]:80"
+std::string JoinHostPort(absl::string_view host, int port);
+
+// Whether it stands for every address of a machine.
+bool IsWildcard(absl::string_view host);
+
+bool IsLoopback(absl::string_view host);
+
+}  // namespace lockstep
