@@ -53,7 +53,9 @@ absl::Status Compare(World& world, Facts own, absl::string_view advice) {
   for (const auto& [name, fact] : own) {
     const Fact& expected = first.try_emplace(name, missing).first->second;
     if (fact.value == expected.value) continue;
-    return world.Agree(InvalidArgument(name, " is ", fact.words, ", but ", expected.words,
+    // The same words can hide a difference, as when another flag has set the value.
+    const auto shown = fact.words == expected.words ? &Fact::value : &Fact::words;
+    return world.Agree(InvalidArgument(name, " is ", fact.*shown, ", but ", expected.*shown,
                                        " for rank 0 on ", first_host, "; ", advice));
   }
   return world.Agree(absl::OkStatus());
