@@ -345,5 +345,15 @@ TEST(GenerationConfigTest, RefusesBadValuesByName) {
               IsRefusedWith("/config.json: eos_token_id"));
 }
 
+TEST(OptionalConfigTest, ABrokenLinkIsAnError) {
+  const TempFolder folder;
+  folder.Write("config.json", R"({"model_type": "llama"})");
+  for (const char* name : {"generation_config.json", "quantize_config.json"}) {
+    std::filesystem::create_symlink("gone", folder.path() / name);
+  }
+  EXPECT_THAT(ReadGenerationConfig(folder.path()), IsRefusedWith("generation_config.json"));
+  EXPECT_THAT(ReadModelConfig(folder.path()), IsRefusedWith("quantize_config.json"));
+}
+
 }  // namespace
 }  // namespace lockstep

@@ -30,6 +30,11 @@ absl::Status FileError(absl::string_view action, const std::filesystem::path& pa
   return absl::ErrnoToStatus(error, absl::StrCat("cannot ", action, " ", path.string()));
 }
 
+bool IsPresent(const std::filesystem::path& path) {
+  std::error_code ignored;
+  return symlink_status(path, ignored).type() != std::filesystem::file_type::not_found;
+}
+
 bool WriteAll(int fd, absl::string_view bytes) {
   while (!bytes.empty()) {
     const ssize_t written = TEMP_FAILURE_RETRY(write(fd, bytes.data(), bytes.size()));

@@ -40,6 +40,9 @@ struct Pipe {
 // "cannot ACTION PATH: reason", from errno.
 absl::Status FileError(absl::string_view action, const std::filesystem::path& path);
 
+// A broken link counts, as does a path that cannot be reached, so that reading it says why.
+bool IsPresent(const std::filesystem::path& path);
+
 // Writes all of `bytes`. False leaves the reason in errno.
 [[nodiscard]] bool WriteAll(int fd, absl::string_view bytes);
 

@@ -3,6 +3,7 @@
 #include <limits>
 #include <set>
 
+#include "worker/base/file.h"
 #include "worker/base/status.h"
 #include "worker/checkpoint/config_reader.h"
 #include "worker/checkpoint/family.h"
@@ -35,13 +36,11 @@ GenerationConfig ReadSampling(const ConfigReader& file) {
 absl::StatusOr<GenerationConfig> ReadGenerationConfig(const std::filesystem::path& folder) {
   GenerationConfig config;
   std::set<TokenId> eos_tokens;
-  const absl::StatusOr<ConfigReader> file = ConfigReader::Open(folder / "generation_config.json");
-  if (file.ok()) {
-    config = ReadSampling(*file);
-    AddEosTokens(*file, eos_tokens);
-    RETURN_IF_ERROR(file->status());
-  } else if (!absl::IsNotFound(file.status())) {
-    return file.status();
+  if (const std::filesystem::path path = folder / "generation_config.json"; IsPresent(path)) {
+    ASSIGN_OR_RETURN(const ConfigReader file, ConfigReader::Open(path));
+    config = ReadSampling(file);
+    AddEosTokens(file, eos_tokens);
+    RETURN_IF_ERROR(file.status());
   }
 
   ASSIGN_OR_RETURN(const ConfigReader model, ConfigReader::Open(folder / "config.json"));

@@ -7,6 +7,7 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
 
+#include "worker/base/file.h"
 #include "worker/base/quote.h"
 #include "worker/base/status.h"
 #include "worker/checkpoint/pytorch/pytorch_file.h"
@@ -16,12 +17,6 @@ namespace lockstep {
 namespace {
 
 namespace fs = std::filesystem;
-
-// A broken link counts, so that opening it reports what is wrong.
-bool Exists(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(path, ignored));
-}
 
 bool StaysInFolder(const std::string& name) {
   const fs::path path = name;
@@ -56,9 +51,9 @@ absl::StatusOr<WeightFiles> WeightFiles::Open(const fs::path& folder) {
   for (const auto& [name, open] : kFormats) {
     const fs::path single = folder / name;
     const fs::path index = folder / absl::StrCat(name, ".index.json");
-    if (!Exists(single) && !Exists(index)) continue;
+    if (!IsPresent(single) && !IsPresent(index)) continue;
     WeightFiles files;
-    RETURN_IF_ERROR(Exists(single) ? files.AddFile(single, open) : files.AddShards(index, open));
+    RETURN_IF_ERROR(IsPresent(single) ? files.AddFile(single, open) : files.AddShards(index, open));
     return files;
   }
   if (const std::string shard = AnyShard(folder); !shard.empty()) {
@@ -94,7 +89,7 @@ absl::Status WeightFiles::AddShards(const fs::path& index_path, Opener open) {
     }
     const fs::path path = index_path.parent_path() / shard;
     if (!files_.contains(path)) {
-      if (!Exists(path)) {
+      if (!IsPresent(path)) {
         return absl::NotFoundError(absl::StrCat(index_path.string(), " lists the shard ",
                                                 Quoted(shard),
                                                 ", which is missing; download or copy it again"));

@@ -15,12 +15,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A file that is there but cannot be reached counts, so that reading it says why.
-bool IsPresent(const fs::path& path) {
-  std::error_code ignored;
-  return fs::symlink_status(path, ignored).type() != fs::file_type::not_found;
-}
-
 absl::StatusOr<Json> ReadOptionalObject(const fs::path& path) {
   if (!IsPresent(path)) return Json::object();
   return ReadJsonObject(path);

@@ -9,6 +9,7 @@
 #include <absl/strings/strip.h>
 #include <nlohmann/json.hpp>
 
+#include "worker/base/file.h"
 #include "worker/base/json.h"
 #include "worker/base/quote.h"
 #include "worker/base/status.h"
@@ -48,9 +49,7 @@ using MemberReader = absl::Status (*)(const std::string& key, const Json& value,
                                       TokenizerConfig& config);
 
 absl::Status ReadMembers(const fs::path& path, MemberReader read, TokenizerConfig& config) {
-  if (std::error_code ignored; !fs::exists(fs::symlink_status(path, ignored))) {
-    return absl::OkStatus();
-  }
+  if (!IsPresent(path)) return absl::OkStatus();
   ASSIGN_OR_RETURN(const Json file, ReadJsonObject(path));
   for (const auto& [key, value] : file.items()) {
     absl::Status status;

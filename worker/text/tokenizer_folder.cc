@@ -27,11 +27,7 @@ namespace fs = std::filesystem;
 enum class Form { kNone, kTokenizerJson, kVocabAndMerges, kSentencePiece };
 
 Form FindForm(const fs::path& folder) {
-  // A broken link counts, so that reading it says what is wrong.
-  const auto has = [&](const char* name) {
-    std::error_code ignored;
-    return fs::exists(fs::symlink_status(folder / name, ignored));
-  };
+  const auto has = [&](const char* name) { return IsPresent(folder / name); };
   if (has("tokenizer.json")) return Form::kTokenizerJson;
   if (has("vocab.json") && has("merges.txt")) return Form::kVocabAndMerges;
   return has("tokenizer.model") ? Form::kSentencePiece : Form::kNone;

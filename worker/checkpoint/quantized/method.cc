@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <numeric>
-#include <system_error>
 #include <utility>
 #include <vector>
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_join.h>
 
+#include "worker/base/file.h"
 #include "worker/base/quote.h"
 #include "worker/base/status.h"
 
@@ -68,7 +68,7 @@ absl::StatusOr<std::optional<QuantizationConfig>> ReadQuantizationConfig(
   }
   RETURN_IF_ERROR(top.status());
   for (const auto& [file, implied] : kOlderFiles) {
-    if (std::error_code ignored; !std::filesystem::exists(folder / file, ignored)) continue;
+    if (!IsPresent(folder / file)) continue;
     ASSIGN_OR_RETURN(const ConfigReader config, ConfigReader::Open(folder / file));
     return ReadMethod(config, implied, model.dtype);
   }
