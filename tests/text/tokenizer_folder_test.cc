@@ -85,6 +85,12 @@ TEST(TokenizerFolder, RenamesAPlaceholderAndDropsThePrefixOnRequest) {
   EXPECT_EQ(Decode(*tokenizer, std::vector{1, 5, 2}, true), " a<tool>");
 }
 
+TEST(TokenizerFolder, EvenAnEmptyAddedTokensDecoderHidesTheOlderFiles) {
+  ASSERT_OK_AND_ASSIGN(const auto tokenizer,
+                       Load(Gpt2Files(), {{kConfig, R"({"added_tokens_decoder": {}})"}}));
+  EXPECT_EQ(tokenizer->Find("<x>"), std::nullopt);
+}
+
 TEST(TokenizerFolder, NamesTheDamage) {
   for (const auto& [name, contents, message] : {
            std::tuple{"merges.txt", "# #\n\na\n", R"(merges.txt: line 3: "a" is not a pair)"},

@@ -105,6 +105,7 @@ absl::Status ReadConfigKey(const std::string& key, const Json& value, TokenizerC
   } else if (key == "legacy") {
     SetUnlessNull(value, config.legacy);
   } else if (key == "added_tokens_decoder") {
+    config.has_added_tokens_decoder = true;
     for (const auto& [id, token] : value.items()) {
       RETURN_IF_ERROR(AddNumbered(id, ReadToken(token, false), config));
     }
@@ -121,7 +122,7 @@ absl::StatusOr<TokenizerConfig> TokenizerConfig::Read(const fs::path& folder) {
   RETURN_IF_ERROR(ReadMembers(folder / "config.json", ReadModelKey, config));
   RETURN_IF_ERROR(ReadMembers(folder / "tokenizer_config.json", ReadConfigKey, config));
   config.class_name = std::string(absl::StripSuffix(config.class_name, "Fast"));
-  if (!config.numbered_tokens.empty()) return config;
+  if (config.has_added_tokens_decoder) return config;
 
   // Older folders keep their tokens in two more files, of which only one knows what is special.
   RETURN_IF_ERROR(ReadMembers(folder / "special_tokens_map.json", ReadSpecialToken, config));

@@ -31,6 +31,7 @@ struct TokenizerConfig {
   std::optional<bool> add_prefix_space;
   std::optional<bool> legacy;
 
+  bool has_added_tokens_decoder = false;  // Even an empty one.
   std::map<TokenId, AddedToken> numbered_tokens;
 
   // Special tokens, without ids. A role is a key such as "bos_token"; null leaves it no content.
