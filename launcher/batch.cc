@@ -87,8 +87,6 @@ int MaxInFlight(const EngineOptions& engine) {
 
 absl::Status AnswerWithAJob(Launch launch, Session& session) {
   const int max_in_flight = MaxInFlight(launch.options.engine);
-  launch.worker_flags.emplace_back("--shutdown-timeout=0");
-  launch.options.server.shutdown_timeout_seconds = 0;
   return WithPrivateJob(std::move(launch), [&](const PrivateServer& server) {
     return session.Answer(*Poster::Create(server.addresses.http, server.api_key, max_in_flight),
                           max_in_flight, server.ended);

@@ -187,6 +187,9 @@ absl::Status WithPrivateJob(Launch launch,
   ListenWhereReachable(launch, layout);
   UseNewKey(options);
   SetFlag(launch.worker_flags, "--grpc-port", "0");  // And so HTTP's too.
+  // SIGTERM, as from `timeout`, is about this very client, so there is nothing to drain.
+  SetFlag(launch.worker_flags, "--shutdown-timeout", "0");
+  options.server.shutdown_timeout_seconds = 0;
   ASSIGN_OR_RETURN(Ranks ranks, Prepare(launch, std::move(layout)));
   if (options.cluster.dry_run) return PrintCommand(ranks, options);
 

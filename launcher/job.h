@@ -12,8 +12,8 @@
 
 namespace lockstep {
 
-// Each returns when all ranks are gone, or with --dry-run, before any has started. SIGTERM drains
-// the job, and SIGINT stops it.
+// Each returns when all ranks are gone, or with --dry-run, before any has started. SIGINT stops the
+// job. So does SIGTERM, though it drains a server first.
 
 // Logs the ready line, and again after each restart.
 absl::Status Serve(Launch launch);
