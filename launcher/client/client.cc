@@ -195,7 +195,7 @@ class GrpcClient final : public Client {
 
   const char* WayToReach(const std::string& reason) const {
     if (absl::StrContains(reason, "Connection refused")) {
-      return "start one with `lockstep serve`, or check the address";
+      return "start one with `lockstep serve`, or name another with --server or --endpoint-file";
     }
     if (server_.ca_file.empty() && server_.pinned_certificate_file.empty()) {
       return "check the address, and give --ssl-ca-certs if it uses TLS";

@@ -81,7 +81,9 @@ absl::StatusOr<DeviceChoice> ChooseDevice(World& world, Device wanted) {
                            " can be seen; use -np ", num_gpus, ", or --device cpu");
   }
   if (const absl::Status status = world.Agree(gpu.status()); !status.ok()) {
-    return absl::Status(status.code(), absl::StrCat(status.message(), "; or use --device cpu"));
+    // kNotFound names no way out of its own, since with kAuto it is no fault.
+    const char* joint = absl::IsNotFound(status) ? "; give the job a GPU, or" : "; or";
+    return absl::Status(status.code(), absl::StrCat(status.message(), joint, " use --device cpu"));
   }
   return DeviceChoice{
       .gpu = *std::move(gpu),

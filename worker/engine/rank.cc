@@ -90,11 +90,14 @@ Stopwatch* Rank::StartProfiling(const Weights& weights) {
 
 absl::Status Rank::StartKeepingMemory() {
   // Every rank comes to the same ceiling, or the same error, before any thread reads the plan.
-  const int planned_pages = job_.pool.ceiling_pages;
+  const int64_t planned_tokens = job_.kv_capacity().num_tokens;
   RETURN_IF_ERROR(LowerCeiling(job_, world_.AllGatherValue(backend_->memory().Measure())));
-  LOG_IF(WARNING, world_.rank() == 0 && job_.pool.ceiling_pages < planned_pages)
-      << "rank " << *job_.limiting_rank << " has more overhead than planned, so the KV ceiling is "
-      << job_.pool.ceiling_pages << " pages and not " << planned_pages;
+  const int64_t num_tokens = job_.kv_capacity().num_tokens;
+  LOG_IF(WARNING, world_.rank() == 0 && num_tokens < planned_tokens)
+      << "rank " << *job_.limiting_rank
+      << " has more overhead than planned, so the KV cache can hold " << num_tokens
+      << " tokens and not " << planned_tokens << "; for more, raise "
+      << (options_.memory_limit_bytes ? "--memory-limit" : "--gpu-memory-utilization");
   keeper_.emplace(job_, world_.rank(), backend_->memory());
   memory_reports_ = world_.AllGatherValue(keeper_->report());
   if (world_.rank() == 0) {
@@ -270,7 +273,8 @@ void Rank::LogPlacement(const DeviceChoice& device) {
       << "deterministic: answers depend on neither the ranks nor the batch";
   if (!options_.max_model_len && job_.limits.max_model_len < job_.config.max_positions) {
     LOG(WARNING) << "the context is " << job_.limits.max_model_len << " tokens, the longest that "
-                 << "fits in memory; the model allows " << job_.config.max_positions;
+                 << "fits in memory; the model allows " << job_.config.max_positions
+                 << "; `lockstep plan` with a longer --max-model-len lists ways to make that fit";
   }
 }
 

@@ -178,7 +178,7 @@ absl::StatusOr<std::unique_ptr<Target>> ConnectByHttp(ServerAccess access,
   const int room = MakeRoomForConnections(max_connections);
   if (options.concurrency && room < max_connections) {
     return InvalidArgument("the limit on open files leaves room for ", room,
-                           " connections; lower --concurrency, or raise `ulimit -n`");
+                           " connections; lower --concurrency, or raise `ulimit -Hn`");
   }
   auto target = std::make_unique<HttpTarget>(std::move(access), max_connections);
   RETURN_IF_ERROR(target->ChooseModel(options));

@@ -32,8 +32,8 @@ std::string Variable(std::initializer_list<const char*> names, absl::string_view
   return std::string(fallback);
 }
 
-bool IsOn(std::initializer_list<const char*> names) {
-  const std::string value = absl::AsciiStrToUpper(Variable(names));
+bool IsOn(const char* name) {
+  const std::string value = absl::AsciiStrToUpper(Variable({name}));
   return value == "1" || value == "ON" || value == "YES" || value == "TRUE";
 }
 
@@ -74,13 +74,15 @@ absl::StatusOr<Environment> ReadEnvironment() {
   const std::string hf_home = Variable({"HF_HOME"}, user_cache + "/huggingface");
   const fs::path root =
       ExpandTilde(Variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, hf_home + "/hub"));
+  const char* offline_variable =
+      Variable({"HF_HUB_OFFLINE"}).empty() ? "TRANSFORMERS_OFFLINE" : "HF_HUB_OFFLINE";
   std::error_code error;
   Environment environment{
       .cache_root = fs::absolute(root, error),
       .endpoint = Variable({"HF_ENDPOINT"}, "https://huggingface.co"),
       .ca_bundle = Variable({"SSL_CERT_FILE", "CURL_CA_BUNDLE"}),
-      .offline = IsOn({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}),
-      .show_progress = !IsOn({"HF_HUB_DISABLE_PROGRESS_BARS"}),
+      .offline_variable = IsOn(offline_variable) ? offline_variable : "",
+      .show_progress = !IsOn("HF_HUB_DISABLE_PROGRESS_BARS"),
   };
   if (error) return InvalidArgument("cannot find the cache ", root.string(), ": ", error.message());
 

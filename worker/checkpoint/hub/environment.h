@@ -14,11 +14,13 @@ struct Environment {
   std::string endpoint;              // Without a trailing slash.
   std::string token;                 // Empty if there is none.
   std::string ca_bundle;             // Empty for the system's.
-  bool offline = false;
+  std::string offline_variable;      // The one that forbids the network, or empty.
   bool show_progress = true;
   // How long the server may stay silent.
   absl::Duration metadata_timeout;
   absl::Duration download_timeout;
+
+  bool offline() const { return !offline_variable.empty(); }
 };
 
 absl::StatusOr<Environment> ReadEnvironment();

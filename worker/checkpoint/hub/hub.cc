@@ -44,7 +44,7 @@ class Locator {
 
   absl::StatusOr<fs::path> Locate() const {
     if (cached_ && FindGaps(*cached_, files_).complete()) return cached_->folder();
-    if (environment_.offline) return Offline();
+    if (environment_.offline()) return Offline();
     HubClient client(environment_, source_.model);
     if (!cached_) return Fetch(client, source_.revision);
 
@@ -61,7 +61,7 @@ class Locator {
   }
 
   absl::StatusOr<fs::path> Refresh() const {
-    if (environment_.offline) return Offline();
+    if (environment_.offline()) return Offline();
     HubClient client(environment_, source_.model);
     const absl::StatusOr<Listing> listing = client.List(source_.revision);
     if (listing.ok()) return Fill(client, *listing, /*check_cached_sizes=*/true);
@@ -95,11 +95,11 @@ class Locator {
     const Gaps gaps = cached_ ? FindGaps(*cached_, files_) : Gaps();
     if (cached_ && gaps.usable()) {
       if (gaps.optional.empty()) return cached_->folder();
-      return MakeDo(absl::UnavailableError("HF_HUB_OFFLINE is set"));
+      return MakeDo(absl::UnavailableError(environment_.offline_variable + " is set"));
     }
     const std::string missing =
         cached_ ? Enumerate(gaps.essential) : absl::StrCat("revision ", Quoted(source_.revision));
-    return absl::NotFoundError(absl::StrCat("HF_HUB_OFFLINE is set and the cache ",
+    return absl::NotFoundError(absl::StrCat(environment_.offline_variable, " is set and the cache ",
                                             environment_.cache_root.string(), " lacks ", missing,
                                             "; unset it, or run `lockstep download ", source_.model,
                                             "` where there is a network"));
