@@ -1,4 +1,4 @@
-// Headers and indexes go through simdjson: they can list a hundred thousand tensors, and it lets
+// Headers go through simdjson: they can list a hundred thousand tensors, and it lets
 // us see a name that occurs twice.
 #include "worker/checkpoint/safetensors.h"
 
@@ -132,26 +132,6 @@ absl::StatusOr<SafetensorsFile> SafetensorsFile::Open(const std::filesystem::pat
                    : tensors.status();
   if (!status.ok()) return Damaged(path, status.message());
   return SafetensorsFile(std::move(file), *std::move(tensors));
-}
-
-absl::StatusOr<std::map<std::string, std::string>> ReadShardIndex(
-    const std::filesystem::path& path) {
-  ASSIGN_OR_RETURN(const std::string text, ReadTextFile(path));
-  simdjson::dom::parser parser;
-  simdjson::dom::object weight_map;
-  if (parser.parse(text)["weight_map"].get(weight_map) != simdjson::SUCCESS) {
-    return InvalidArgument(path.string(), " is not a JSON object with a weight_map");
-  }
-  std::map<std::string, std::string> shards;
-  for (const auto [key, value] : weight_map) {
-    const std::string name(key);
-    std::string_view shard;
-    if (value.get(shard) != simdjson::SUCCESS) {
-      return InvalidArgument(path.string(), " gives no file name for ", Quoted(name));
-    }
-    shards[name] = shard;
-  }
-  return shards;
 }
 
 }  // namespace lockstep

@@ -42,9 +42,4 @@ class SafetensorsFile : public TensorFile {
       : TensorFile(std::move(file), std::move(tensors)) {}
 };
 
-// The `weight_map` of a model.safetensors.index.json or a pytorch_model.bin.index.json: for each
-// tensor, the file that holds it.
-absl::StatusOr<std::map<std::string, std::string>> ReadShardIndex(
-    const std::filesystem::path& path);
-
 }  // namespace lockstep

@@ -12,12 +12,14 @@
 #include "worker/base/status.h"
 #include "worker/checkpoint/pytorch/pytorch_file.h"
 #include "worker/checkpoint/safetensors.h"
+#include "worker/checkpoint/shard_index.h"
 
 namespace lockstep {
 namespace {
 
 namespace fs = std::filesystem;
 
+// Laxer than hub::IsContainedPath, whose paths are written to: "./a" will do here.
 bool StaysInFolder(const std::string& name) {
   const fs::path path = name;
   return path.is_relative() && path.has_filename() &&

@@ -5,10 +5,10 @@
 
 #include <simdjson.h>
 
-#include "worker/base/file.h"
 #include "worker/base/quote.h"
 #include "worker/base/status.h"
 #include "worker/checkpoint/hub/names.h"
+#include "worker/checkpoint/shard_index.h"
 
 namespace lockstep::hub {
 
@@ -45,19 +45,10 @@ std::optional<FileNames> ReadCachedListing(const std::filesystem::path& path) {
 }
 
 absl::StatusOr<FileNames> ReadShardNames(const std::filesystem::path& index) {
-  ASSIGN_OR_RETURN(const std::string json, ReadTextFile(index));
-  const absl::Status malformed =
-      InvalidArgument(index.string(), " must hold a \"weight_map\" from tensor names to files");
-  dom::parser parser;
-  dom::object weight_map;
-  if (parser.parse(json)["weight_map"].get(weight_map) != SUCCESS) return malformed;
+  ASSIGN_OR_RETURN(const auto weight_map, ReadShardIndex(index));
+  if (weight_map.empty()) return InvalidArgument(index.string(), " has an empty weight_map");
   FileNames shards;
-  for (const dom::key_value_pair tensor : weight_map) {
-    std::string_view shard;
-    if (tensor.value.get(shard) != SUCCESS) return malformed;
-    shards.emplace(shard);
-  }
-  if (shards.empty()) return malformed;
+  for (const auto& [tensor, shard] : weight_map) shards.insert(shard);
   for (const std::string& shard : shards) {
     if (!IsContainedPath(shard)) {
       return InvalidArgument(index.string(), " names ", Quoted(shard),
