@@ -14,6 +14,6 @@ lockstep_library(checkpoint
   PRIVATE PkgConfig::pcre2)
 # Their loops visit every weight, and -O2 vectorizes none of them.
 set_source_files_properties(quantized/bitsandbytes.cc quantized/grids.cc
-  quantized/quantized_matrix.cc PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=off")
+  quantized/quantized_matrix.cc weight_files.cc PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=off")
 set_source_files_properties(quantizer.cc PROPERTIES
   COMPILE_OPTIONS "-O3;-ffp-contract=off;-fno-trapping-math")

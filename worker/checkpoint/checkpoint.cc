@@ -29,24 +29,6 @@ std::optional<DType> FloatType(absl::string_view stored) {
 
 Range Shifted(Range range, int offset) { return {range.begin + offset, range.end + offset}; }
 
-// `out` gets `rows` and `columns` of the transpose of `source`.
-template <typename Element>
-absl::Status ReadTransposed(const WeightFiles::Entry& source, Range rows, Range columns,
-                            Element* out) {
-  constexpr int kBandColumns = 32;  // Whole cache lines of `out`.
-  std::vector<Element> band(int64_t{kBandColumns} * rows.size());
-  for (int first = 0; first < columns.size(); first += kBandColumns) {
-    const Range part = {first, std::min(first + kBandColumns, columns.size())};
-    RETURN_IF_ERROR(source.ReadSlice(Shifted(part, columns.begin), rows, band.data()));
-    for (int64_t row = 0; row < rows.size(); ++row) {
-      for (int i = 0; i < part.size(); ++i) {
-        out[row * columns.size() + first + i] = band[int64_t{i} * rows.size() + row];
-      }
-    }
-  }
-  return absl::OkStatus();
-}
-
 // A weight or a bias, within a stored tensor that has the right type and shape.
 struct Weight {
   WeightFiles::Entry source;
@@ -62,10 +44,8 @@ struct Weight {
       return source.ReadSlice(Shifted(columns, first_output), {0, 1}, out);
     }
     rows = Shifted(rows, first_output);
-    if (!transposed) return source.ReadSlice(rows, columns, out);
-    return dtype == DType::kFloat32
-               ? ReadTransposed(source, rows, columns, reinterpret_cast<uint32_t*>(out))
-               : ReadTransposed(source, rows, columns, reinterpret_cast<uint16_t*>(out));
+    return transposed ? source.ReadTransposed(rows, columns, out)
+                      : source.ReadSlice(rows, columns, out);
   }
 
   absl::StatusOr<std::vector<float>> ReadRow(int row) const {

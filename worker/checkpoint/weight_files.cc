@@ -6,6 +6,7 @@
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
+#include <glog/logging.h>
 
 #include "worker/base/file.h"
 #include "worker/base/quote.h"
@@ -43,7 +44,32 @@ absl::StatusOr<TensorFile> OpenAs(const fs::path& path) {
   return Format::Open(path);
 }
 
+// A few columns at a time go through a buffer that stays in the cache, and leave it as whole cache
+// lines.
+template <typename T>
+absl::Status ReadTransposedAs(WeightFiles::Entry tensor, Range rows, Range columns, void* out) {
+  constexpr int kTileColumns = 32;
+  std::vector<T> tile(size_t{kTileColumns} * rows.size());
+  for (int first = columns.begin; first < columns.end; first += kTileColumns) {
+    const Range part = {first, std::min(first + kTileColumns, columns.end)};
+    RETURN_IF_ERROR(tensor.ReadSlice(part, rows, tile.data()));
+    for (int64_t row = 0; row < rows.size(); ++row) {
+      T* line = static_cast<T*>(out) + row * columns.size() + (first - columns.begin);
+      for (int i = 0; i < part.size(); ++i) line[i] = tile[i * rows.size() + row];
+    }
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
+
+absl::Status WeightFiles::Entry::ReadTransposed(Range rows, Range columns, void* out) const {
+  const int element_bytes = tensor->element_bytes();
+  if (element_bytes == 1) return ReadTransposedAs<uint8_t>(*this, rows, columns, out);
+  if (element_bytes == 2) return ReadTransposedAs<uint16_t>(*this, rows, columns, out);
+  CHECK_EQ(element_bytes, 4);
+  return ReadTransposedAs<uint32_t>(*this, rows, columns, out);
+}
 
 absl::StatusOr<WeightFiles> WeightFiles::Open(const fs::path& folder) {
   static constexpr std::pair<const char*, Opener> kFormats[] = {

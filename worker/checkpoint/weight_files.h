@@ -31,6 +31,9 @@ class WeightFiles {
                              static_cast<std::byte*>(out));
     }
 
+    // The same for a slice of the transpose. Elements have at most 4 bytes.
+    absl::Status ReadTransposed(Range rows, Range columns, void* out) const;
+
     // Elements by their place in row-major order, with the tensor's bytes taken as T.
     template <typename T>
     absl::StatusOr<std::vector<T>> ReadRun(int64_t first, int64_t count) const {

@@ -16,27 +16,10 @@ namespace {
 // The units of `size` elements that `range` touches.
 Range Covering(Range range, int size) { return {range.begin / size, (range.end - 1) / size + 1}; }
 
-// Reads a slice of a tensor that is stored by column. A few columns at a time go through a buffer
-// that stays in the cache, and leave it as whole cache lines.
-template <typename T>
-absl::Status ReadTransposed(WeightFiles::Entry tensor, Range rows, Range columns, T* out) {
-  constexpr int kTileColumns = 32;
-  std::vector<T> tile(size_t{kTileColumns} * rows.size());
-  for (int first = columns.begin; first < columns.end; first += kTileColumns) {
-    const Range part = {first, std::min(first + kTileColumns, columns.end)};
-    RETURN_IF_ERROR(tensor.ReadSlice(part, rows, tile.data()));
-    for (int64_t row = 0; row < rows.size(); ++row) {
-      T* line = out + row * columns.size() + (first - columns.begin);
-      for (int i = 0; i < part.size(); ++i) line[i] = tile[i * rows.size() + row];
-    }
-  }
-  return absl::OkStatus();
-}
-
 template <typename T>
 absl::Status ReadRowMajor(WeightFiles::Entry tensor, Direction direction, Range rows, Range columns,
                           T* out) {
-  return direction == Direction::kDown ? ReadTransposed(tensor, rows, columns, out)
+  return direction == Direction::kDown ? tensor.ReadTransposed(rows, columns, out)
                                        : tensor.ReadSlice(rows, columns, out);
 }
 
