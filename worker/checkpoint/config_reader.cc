@@ -137,6 +137,12 @@ void ConfigReader::Reject(absl::string_view key, absl::string_view problem,
   file_->first_error.Update({code, absl::StrCat(file_->path, ": ", prefix_, key, " ", problem)});
 }
 
+void ConfigReader::RejectChoice(absl::string_view key, absl::string_view value,
+                                absl::string_view supported) const {
+  Reject(key, absl::StrCat(value, " is not supported; these are: ", supported),
+         absl::StatusCode::kUnimplemented);
+}
+
 absl::Status ConfigReader::status() const { return file_->first_error; }
 
 ConfigReader ConfigReader::AsSection(absl::string_view key, const Json* value) const {

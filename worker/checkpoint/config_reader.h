@@ -59,6 +59,10 @@ class ConfigReader {
   void Reject(absl::string_view key, absl::string_view problem,
               absl::StatusCode code = absl::StatusCode::kInvalidArgument) const;
 
+  // The same, as kUnimplemented, for a value that is not among those `supported`.
+  void RejectChoice(absl::string_view key, absl::string_view value,
+                    absl::string_view supported) const;
+
   absl::Status status() const;
 
  private:

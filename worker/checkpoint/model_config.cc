@@ -40,9 +40,7 @@ T Choose(const ConfigReader& config, absl::string_view key, absl::string_view na
     if (spelling == name) return value;
     names.push_back(spelling);
   }
-  config.Reject(
-      key, absl::StrCat(Quoted(name), " is not supported; these are: ", absl::StrJoin(names, ", ")),
-      kUnsupported);
+  config.RejectChoice(key, Quoted(name), absl::StrJoin(names, ", "));
   return choices.begin()->second;
 }
 

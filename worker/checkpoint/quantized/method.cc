@@ -30,12 +30,6 @@ constexpr NamedMethod kMethods[] = {
 constexpr std::pair<const char*, const char*> kOlderFiles[] = {{"quantize_config.json", "gptq"},
                                                                {"quant_config.json", "awq"}};
 
-void RejectUnsupported(const ConfigReader& config, absl::string_view key, absl::string_view value,
-                       absl::string_view supported) {
-  config.Reject(key, absl::StrCat(value, " is not supported; these are: ", supported),
-                absl::StatusCode::kUnimplemented);
-}
-
 absl::StatusOr<QuantizationConfig> ReadMethod(const ConfigReader& config, const char* implied,
                                               DType model_dtype) {
   const std::string name = absl::AsciiStrToLower(config.String("quant_method").value_or(implied));
@@ -44,7 +38,7 @@ absl::StatusOr<QuantizationConfig> ReadMethod(const ConfigReader& config, const 
     const std::string known = absl::StrJoin(
         kMethods, ", ", [](std::string* out, auto& method) { absl::StrAppend(out, method.name); });
     if (name.empty()) config.Reject("quant_method", "needs a value, one of: " + known);
-    RejectUnsupported(config, "quant_method", Quoted(name), known);
+    config.RejectChoice("quant_method", Quoted(name), known);
     return config.status();
   }
   std::unique_ptr<Method> method = found->read(config, model_dtype);
@@ -123,7 +117,7 @@ std::string ReadChoice(const ConfigReader& config, absl::string_view key,
   const std::string first(*choices.begin());
   const std::string choice = absl::AsciiStrToLower(config.String(key).value_or(first));
   if (std::ranges::count(choices, choice) > 0) return choice;
-  RejectUnsupported(config, key, Quoted(choice), absl::StrJoin(choices, ", "));
+  config.RejectChoice(key, Quoted(choice), absl::StrJoin(choices, ", "));
   return first;
 }
 
@@ -131,7 +125,7 @@ Codes ReadBits(const ConfigReader& config, absl::string_view key,
                std::initializer_list<int> widths) {
   const double bits = config.RequiredNumber(key, 0, 64);
   if (std::ranges::count(widths, bits) == 0) {
-    RejectUnsupported(config, key, absl::StrCat(bits), absl::StrJoin(widths, ", "));
+    config.RejectChoice(key, absl::StrCat(bits), absl::StrJoin(widths, ", "));
   }
   return bits == 8 ? Codes::kInt8 : Codes::kInt4;
 }
