@@ -13,7 +13,7 @@
 
 #include "worker/base/status.h"
 #include "worker/checkpoint/family.h"
-#include "worker/checkpoint/quantized/method.h"
+#include "worker/checkpoint/quantized/quantization_config.h"
 #include "worker/checkpoint/to_floats.h"
 #include "worker/checkpoint/weight_files.h"
 

@@ -12,7 +12,7 @@
 #include "worker/base/status.h"
 #include "worker/checkpoint/config_reader.h"
 #include "worker/checkpoint/family.h"
-#include "worker/checkpoint/quantized/method.h"
+#include "worker/checkpoint/quantized/quantization_config.h"
 #include "worker/checkpoint/rope.h"
 
 namespace lockstep {

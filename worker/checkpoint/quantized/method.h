@@ -4,8 +4,6 @@
 // tensors decide which matrices are quantized, and each is checked against its scheme.
 #pragma once
 
-#include <filesystem>
-#include <functional>
 #include <initializer_list>
 #include <memory>
 #include <optional>
@@ -44,25 +42,6 @@ std::unique_ptr<Method> ReadBitsAndBytes(const ConfigReader& config, DType model
 std::unique_ptr<Method> ReadCompressedTensors(const ConfigReader& config, DType model_dtype);
 std::unique_ptr<Method> ReadFp8(const ConfigReader& config, DType model_dtype);
 std::unique_ptr<Method> ReadGptq(const ConfigReader& config, DType model_dtype);
-
-// How a checkpoint says that it is quantized.
-struct QuantizationConfig {
-  ConfigReader config;
-  std::string name;
-  std::unique_ptr<Method> method;
-};
-
-// From config.json, or else from the file that AutoAWQ or AutoGPTQ once wrote beside it. None for
-// a checkpoint of floats.
-absl::StatusOr<std::optional<QuantizationConfig>> ReadQuantizationConfig(
-    const std::filesystem::path& folder, const ConfigReader& top, const ModelConfig& model);
-
-// Sets `quant_method` and `formats`.
-absl::Status PredictFormats(const QuantizationConfig& quantization, ModelConfig& model);
-
-// The first matrix of a layer that takes the input of `role` and passes `has_same_order`; or
-// `role`.
-Role FirstWithSameOrder(Role role, const std::function<bool(Role)>& has_same_order);
 
 // For the methods. Each refuses a value by name, with those that work.
 
