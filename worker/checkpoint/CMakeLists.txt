@@ -6,10 +6,10 @@ lockstep_library(weight_files
 
 lockstep_library(checkpoint
   SOURCES checkpoint.cc config_reader.cc dummy_checkpoint.cc family.cc generation_config.cc
-          model_config.cc quantizer.cc rope.cc quantized/awq.cc quantized/bitsandbytes.cc
-          quantized/compressed_tensors.cc quantized/fp8.cc quantized/gptq.cc quantized/grids.cc
-          quantized/method.cc quantized/module_names.cc quantized/quantization_config.cc
-          quantized/quantized_matrix.cc
+          model_config.cc model_tensors.cc quantizer.cc rope.cc weight_finder.cc quantized/awq.cc
+          quantized/bitsandbytes.cc quantized/compressed_tensors.cc quantized/fp8.cc
+          quantized/gptq.cc quantized/grids.cc quantized/method.cc quantized/module_names.cc
+          quantized/quantization_config.cc quantized/quantized_matrix.cc
   PUBLIC lockstep::base lockstep::kernels lockstep::weight_files
   PRIVATE PkgConfig::pcre2)
 # Their loops visit every weight, and -O2 vectorizes none of them.

@@ -1,10 +1,8 @@
 #include "worker/checkpoint/checkpoint.h"
 
 #include <algorithm>
-#include <cstring>
 #include <map>
 #include <optional>
-#include <span>
 #include <string>
 #include <tuple>
 #include <utility>
@@ -14,176 +12,11 @@
 #include "worker/base/status.h"
 #include "worker/checkpoint/family.h"
 #include "worker/checkpoint/quantized/quantization_config.h"
-#include "worker/checkpoint/to_floats.h"
 #include "worker/checkpoint/weight_files.h"
+#include "worker/checkpoint/weight_finder.h"
 
 namespace lockstep {
 namespace {
-
-std::optional<DType> FloatType(absl::string_view stored) {
-  if (stored == "BF16") return DType::kBFloat16;
-  if (stored == "F16") return DType::kFloat16;
-  if (stored == "F32") return DType::kFloat32;
-  return std::nullopt;
-}
-
-Range Shifted(Range range, int offset) { return {range.begin + offset, range.end + offset}; }
-
-// A weight or a bias, within a stored tensor that has the right type and shape.
-struct Weight {
-  WeightFiles::Entry source;
-  DType dtype;
-  TensorShape shape;
-  int first_output;  // Of the stored tensor's.
-  bool transposed;
-
-  absl::Status Read(Range rows, Range columns, std::byte* out) const {
-    CHECK(shape.Contains(rows, columns)) << "a slice lies outside its tensor";
-    if (rows.size() == 0) return absl::OkStatus();
-    if (source.tensor->shape.size() == 1) {
-      return source.ReadSlice(Shifted(columns, first_output), {0, 1}, out);
-    }
-    rows = Shifted(rows, first_output);
-    return transposed ? source.ReadTransposed(rows, columns, out)
-                      : source.ReadSlice(rows, columns, out);
-  }
-
-  absl::StatusOr<std::vector<float>> ReadRow(int row) const {
-    std::vector<std::byte> stored(int64_t{shape.columns} * ElementBytes(dtype));
-    RETURN_IF_ERROR(Read({row, row + 1}, {0, shape.columns}, stored.data()));
-    std::vector<float> values(shape.columns);
-    ToFloats(stored.data(), dtype, values);
-    return values;
-  }
-};
-
-// Finds a model's tensors under the names that one folder gives them.
-class WeightFinder {
- public:
-  WeightFinder(const std::filesystem::path& folder, const WeightFiles& files,
-               const ModelConfig& config)
-      : folder_(folder.string()),
-        files_(files),
-        config_(config),
-        family_(*CHECK_NOTNULL(FindFamily(config.family))),
-        prefix_(FindPrefix()) {}
-
-  absl::StatusOr<Weight> Find(TensorId tensor) const {
-    if (tensor.role == Role::kEmbedding && config_.Find(Role::kHead) == nullptr) return FindTied();
-    return Check(Name(tensor), tensor);
-  }
-
-  // The tensors of a matrix. A tied model may have some for the head too.
-  StoredModule FindModule(Role role, int layer) const {
-    const TensorShape shape = {CountOutputs(role), config_.Extent(Spec(role).columns)};
-    const auto under = [&](absl::string_view prefix) {
-      return StoredModule(files_, folder_, family_.ModuleName(prefix, role, layer), shape);
-    };
-    if (role != Role::kHead) return under(prefix_);
-    for (const absl::string_view prefix : family_.head_prefixes) {
-      if (StoredModule head = under(prefix); head.Find("weight") || head.FindSignOfQuantization()) {
-        return head;
-      }
-    }
-    return under(family_.head_prefixes.front());
-  }
-
-  // Where the outputs of `role` start among those of the tensors that are stored with it.
-  int FirstOutput(Role role) const { return CountOutputs(role, role); }
-
- private:
-  const TensorSpec& Spec(Role role) const { return *family_.Find(role); }
-
-  // Of the tensors that are stored with `role`, up to `end` in the family's table.
-  int CountOutputs(Role role, std::optional<Role> end = std::nullopt) const {
-    const std::string name = family_.ModuleName("", role, 0);
-    int count = 0;
-    for (const TensorSpec& spec : family_.tensors) {
-      if (spec.role == end) break;
-      if (family_.ModuleName("", spec.role, 0) == name) count += config_.Extent(spec.outputs());
-    }
-    return count;
-  }
-
-  bool Has(const std::string& name) const { return files_.Find(name) != nullptr; }
-
-  // Any tensor will do as evidence, so that one that is missing is reported by its proper name.
-  absl::string_view FindPrefix() const {
-    for (const absl::string_view prefix : family_.prefixes) {
-      for (const TensorSpec& spec : config_.tensors) {
-        if (spec.role == Role::kHead) continue;
-        if (Has(family_.ModuleName(prefix, spec.role, 0) + ".weight")) return prefix;
-      }
-    }
-    return family_.prefixes.front();
-  }
-
-  std::string Name(TensorId tensor) const {
-    return FindModule(tensor.role, tensor.layer).name() + (tensor.bias ? ".bias" : ".weight");
-  }
-
-  // The stored tensor `name`, if it can serve as `tensor`.
-  absl::StatusOr<Weight> Check(const std::string& name, TensorId tensor) const {
-    const WeightFiles::Entry* entry = files_.Find(name);
-    if (entry == nullptr) {
-      return InvalidArgument(folder_, ": tensor ", name, " is missing from the weights",
-                             tensor.role == Role::kHead
-                                 ? "; if the head is the embedding, set tie_word_embeddings to "
-                                   "true in config.json"
-                                 : ", but config.json calls for it");
-    }
-    const std::string subject = absl::StrCat(entry->file->path().string(), ": tensor ", name);
-    const std::optional<DType> dtype = FloatType(entry->tensor->dtype);
-    if (!dtype) {
-      return absl::UnimplementedError(absl::StrCat(subject, " is ", entry->tensor->dtype,
-                                                   "; weights must be BF16, F16 or F32"));
-    }
-    const TensorShape shape = ShapeOf(config_, tensor);
-    const bool transposed = Spec(tensor.role).transposed;
-    std::vector<int64_t> expected = {CountOutputs(tensor.role)};
-    if (IsMatrix(config_, tensor)) {
-      expected.insert(transposed ? expected.begin() : expected.end(), shape.columns);
-    }
-    if (entry->tensor->shape != expected) {
-      return InvalidArgument(subject, " has shape ", FormatShape(entry->tensor->shape),
-                             ", but config.json calls for ", FormatShape(expected));
-    }
-    return Weight{*entry, *dtype, shape, FirstOutput(tensor.role), transposed};
-  }
-
-  // The one matrix of a tied model is stored as the embedding, as the head, or as both.
-  absl::StatusOr<Weight> FindTied() const {
-    constexpr TensorId kEmbedding = {Role::kEmbedding};
-    const std::string embedding_name = Name(kEmbedding);
-    const std::string head_name = Name({Role::kHead});
-    if (!Has(head_name)) return Check(embedding_name, kEmbedding);
-    if (!Has(embedding_name)) return Check(head_name, kEmbedding);
-
-    ASSIGN_OR_RETURN(const Weight embedding, Check(embedding_name, kEmbedding));
-    ASSIGN_OR_RETURN(const Weight head, Check(head_name, kEmbedding));
-    // Training the two apart moves nearly every row, so a sample tells. It includes the last row,
-    // where added tokens go.
-    constexpr int kIntervals = 63;
-    for (int64_t sample = 0; sample <= kIntervals; ++sample) {
-      const int row = sample * (config_.vocab_size - 1) / kIntervals;
-      ASSIGN_OR_RETURN(const std::vector<float> embedding_row, embedding.ReadRow(row));
-      ASSIGN_OR_RETURN(const std::vector<float> head_row, head.ReadRow(row));
-      if (std::memcmp(embedding_row.data(), head_row.data(), head_row.size() * sizeof(float)) !=
-          0) {
-        return InvalidArgument(folder_, ": ", head_name, " differs from ", embedding_name,
-                               " in row ", row, " though the model is tied; set ",
-                               "tie_word_embeddings to false in config.json to use both");
-      }
-    }
-    return embedding;
-  }
-
-  const std::string folder_;
-  const WeightFiles& files_;
-  const ModelConfig& config_;
-  const Family& family_;
-  const absl::string_view prefix_;
-};
 
 // `sign` is the suffix of a tensor that shows `module` to be quantized.
 absl::StatusOr<QuantizedMatrix> OpenQuantized(const QuantizationConfig* quantization,
@@ -297,42 +130,11 @@ class FileCheckpoint final : public Checkpoint {
   }
 
   const WeightFiles files_;
-  std::map<Key, Weight> weights_;
+  std::map<Key, StoredWeight> weights_;
   std::map<Key, Quantized> quantized_;
 };
 
 }  // namespace
-
-bool TensorShape::Contains(Range row_range, Range column_range) const {
-  const auto within = [](Range range, int extent) {
-    return 0 <= range.begin && range.begin <= range.end && range.end <= extent;
-  };
-  return within(row_range, rows) && within(column_range, columns);
-}
-
-std::vector<TensorId> ListTensors(const ModelConfig& config) {
-  std::vector<TensorId> tensors;
-  for (int layer = 0; layer < config.num_layers(); ++layer) {
-    for (const TensorSpec& spec : config.tensors) {
-      if (layer > 0 && !spec.in_each_layer()) continue;
-      tensors.push_back({spec.role, layer});
-      if (spec.has_bias) tensors.push_back({spec.role, layer, true});
-    }
-  }
-  return tensors;
-}
-
-TensorShape ShapeOf(const ModelConfig& config, TensorId tensor) {
-  const TensorSpec* spec = config.Find(tensor.role);
-  CHECK(spec != nullptr && (spec->has_bias || !tensor.bias))
-      << "no such tensor of role " << static_cast<int>(tensor.role);
-  if (tensor.bias) return {1, config.Extent(spec->outputs())};
-  return {config.Extent(spec->rows), config.Extent(spec->columns)};
-}
-
-bool IsMatrix(const ModelConfig& config, TensorId tensor) {
-  return !tensor.bias && config.Find(tensor.role)->rows != Axis::kOne;
-}
 
 void AdoptStoredFormats(const Checkpoint& checkpoint, ModelConfig& config) {
   std::optional<DType> dtype;

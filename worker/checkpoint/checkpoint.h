@@ -10,29 +10,9 @@
 #include "kernels/quantized_rows.h"
 #include "kernels/types.h"
 #include "worker/checkpoint/model_config.h"
+#include "worker/checkpoint/model_tensors.h"
 
 namespace lockstep {
-
-struct TensorId {
-  Role role;
-  int layer = 0;
-  bool bias = false;
-};
-
-struct TensorShape {
-  int rows = 0;
-  int columns = 0;
-
-  bool Contains(Range row_range, Range column_range) const;
-};
-
-// Every weight and bias of a model. Those outside the layers are at layer 0.
-std::vector<TensorId> ListTensors(const ModelConfig& config);
-
-// `tensor` must be one that the model has. A norm or a bias is a single row.
-TensorShape ShapeOf(const ModelConfig& config, TensorId tensor);
-
-bool IsMatrix(const ModelConfig& config, TensorId tensor);
 
 // A model's tensors by role, each known to exist with the shape that its TensorSpec gives.
 // Any thread may call it.
@@ -60,7 +40,7 @@ class Checkpoint {
   virtual absl::StatusOr<std::vector<int32_t>> ReadColumnOrder(TensorId tensor) const = 0;
 };
 
-// Reads the headers of the safetensors files in `folder`, and checks every tensor of `config`.
+// Reads the headers of the weight files in `folder`, and checks every tensor of `config`.
 // Other tensors in the files are ignored. If `config` has a quant_method, it must be the folder's.
 absl::StatusOr<std::unique_ptr<Checkpoint>> OpenCheckpoint(const std::filesystem::path& folder,
                                                            const ModelConfig& config);
