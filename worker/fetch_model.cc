@@ -1,9 +1,9 @@
 #include "worker/fetch_model.h"
 
 #include "worker/base/status.h"
+#include "worker/checkpoint/binary_file.h"
 #include "worker/checkpoint/hub/hub.h"
 #include "worker/checkpoint/model_config.h"
-#include "worker/checkpoint/tensor_file.h"
 #include "worker/plan/job_plan.h"
 #include "worker/text/tokenizer.h"
 

@@ -1,6 +1,6 @@
 lockstep_library(weight_files
-  SOURCES safetensors.cc shard_index.cc tensor_file.cc weight_files.cc pytorch/pickle.cc
-          pytorch/pytorch_file.cc pytorch/state_dict.cc pytorch/zip.cc
+  SOURCES binary_file.cc safetensors.cc shard_index.cc tensor_file.cc weight_files.cc
+          pytorch/pickle.cc pytorch/pytorch_file.cc pytorch/state_dict.cc pytorch/zip.cc
   PUBLIC lockstep::base
   PRIVATE simdjson::simdjson)
 
