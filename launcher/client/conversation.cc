@@ -7,22 +7,19 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/strip.h>
 #include <nlohmann/json.hpp>
-#include <utf8proc.h>
 
 #include "launcher/client/client.h"
 #include "worker/base/console.h"
 #include "worker/base/json.h"
 #include "worker/base/status.h"
+#include "worker/base/utf8.h"
 
 namespace lockstep {
 namespace {
 
 absl::Status CheckUtf8(absl::string_view name, absl::string_view text) {
-  const auto* bytes = reinterpret_cast<const utf8proc_uint8_t*>(text.data());
-  if (utf8proc_decompose(bytes, std::ssize(text), nullptr, 0, utf8proc_option_t{}) < 0) {
-    return InvalidArgument(name, " is not valid UTF-8; convert it first, as with iconv");
-  }
-  return absl::OkStatus();
+  if (IsUtf8(text)) return absl::OkStatus();
+  return InvalidArgument(name, " is not valid UTF-8; convert it first, as with iconv");
 }
 
 absl::Status CheckChatOptions(const ChatOptions& options) {

@@ -8,8 +8,8 @@
 
 #include "tests/fuzz/support.h"
 #include "worker/base/json.h"
+#include "worker/base/utf8.h"
 #include "worker/text/jinja/template.h"
-#include "worker/text/utf8.h"
 
 namespace lockstep {
 

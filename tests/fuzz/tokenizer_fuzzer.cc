@@ -12,10 +12,10 @@
 #include <absl/strings/str_split.h>
 
 #include "tests/fuzz/support.h"
+#include "worker/base/utf8.h"
 #include "worker/text/byte_level.h"
 #include "worker/text/detokenizer.h"
 #include "worker/text/tokenizer_spec.h"
-#include "worker/text/utf8.h"
 
 namespace lockstep {
 namespace {

@@ -5,7 +5,7 @@
 #include <gmock/gmock.h>
 
 #include "tests/text/small_tokenizers.h"
-#include "worker/text/utf8.h"
+#include "worker/base/utf8.h"
 
 namespace lockstep {
 namespace {

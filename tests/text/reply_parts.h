@@ -14,8 +14,8 @@
 #include <glog/logging.h>
 
 #include "worker/base/quote.h"
+#include "worker/base/utf8.h"
 #include "worker/text/reply_parser.h"
-#include "worker/text/utf8.h"
 
 namespace lockstep {
 

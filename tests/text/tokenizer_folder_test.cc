@@ -6,8 +6,8 @@
 #include "tests/support/files.h"
 #include "tests/support/status.h"
 #include "tests/text/small_tokenizers.h"
+#include "worker/base/utf8.h"
 #include "worker/text/detokenizer.h"
-#include "worker/text/utf8.h"
 
 namespace lockstep {
 namespace {

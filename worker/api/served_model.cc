@@ -9,15 +9,13 @@
 
 #include "worker/base/file.h"
 #include "worker/base/status.h"
-#include "worker/text/utf8.h"
+#include "worker/base/utf8.h"
 
 namespace lockstep {
 namespace {
 
 // A path may be any bytes, and names are sent as text.
-std::string AsText(const std::string& name) {
-  return ValidUtf8Size(name) == name.size() ? name : absl::CHexEscape(name);
-}
+std::string AsText(const std::string& name) { return IsUtf8(name) ? name : absl::CHexEscape(name); }
 
 absl::StatusOr<GenerationConfig> ChooseGenerationConfig(const std::filesystem::path& folder,
                                                         const ModelOverrides& overrides) {

@@ -7,8 +7,8 @@
 #include <utf8proc.h>
 
 #include "worker/base/status.h"
+#include "worker/base/utf8.h"
 #include "worker/text/byte_block.h"
-#include "worker/text/utf8.h"
 
 namespace lockstep {
 namespace {

@@ -5,8 +5,8 @@
 
 #include <absl/strings/str_format.h>
 
+#include "worker/base/utf8.h"
 #include "worker/text/byte_level.h"
-#include "worker/text/utf8.h"
 
 namespace lockstep {
 

@@ -10,7 +10,7 @@
 #include <absl/container/fixed_array.h>
 #include <absl/strings/string_view.h>
 
-#include "worker/text/utf8.h"
+#include "worker/base/utf8.h"
 
 namespace lockstep {
 

@@ -6,8 +6,8 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/strip.h>
 
+#include "worker/base/utf8.h"
 #include "worker/text/token_decoder.h"
-#include "worker/text/utf8.h"
 
 namespace lockstep {
 

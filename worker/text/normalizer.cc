@@ -9,8 +9,8 @@
 #include <glog/logging.h>
 #include <utf8proc.h>
 
+#include "worker/base/utf8.h"
 #include "worker/text/byte_block.h"
-#include "worker/text/utf8.h"
 
 namespace lockstep {
 namespace {

@@ -13,7 +13,7 @@
 
 #include "worker/base/file.h"
 #include "worker/base/status.h"
-#include "worker/text/utf8.h"
+#include "worker/base/utf8.h"
 
 namespace lockstep {
 namespace {

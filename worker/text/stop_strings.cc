@@ -6,7 +6,7 @@
 
 #include <absl/strings/str_cat.h>
 
-#include "worker/text/utf8.h"
+#include "worker/base/utf8.h"
 
 namespace lockstep {
 
@@ -19,7 +19,7 @@ StopStrings::StopStrings(std::vector<std::string> strings, bool releases_match)
     : releases_match_(releases_match) {
   std::ranges::sort(strings, std::greater(), &std::string::size);
   for (std::string& text : strings) {
-    if (text.empty() || ValidUtf8Size(text) < text.size()) continue;
+    if (text.empty() || !IsUtf8(text)) continue;
     Search& search = searches_.emplace_back(Search{.text = std::move(text)});
     search.borders.resize(search.text.size());
     for (size_t i = 1; i < search.text.size(); ++i) {

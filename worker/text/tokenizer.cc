@@ -12,9 +12,9 @@
 
 #include "worker/base/huge_pages.h"
 #include "worker/base/status.h"
+#include "worker/base/utf8.h"
 #include "worker/text/tokenizer_folder.h"
 #include "worker/text/tokenizer_spec.h"
-#include "worker/text/utf8.h"
 
 namespace lockstep {
 namespace {

@@ -4,7 +4,6 @@
 
 #include "worker/base/quote.h"
 #include "worker/base/status.h"
-#include "worker/text/utf8.h"
 
 namespace lockstep {
 

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "worker/text/utf8.h"
+#include "worker/base/utf8.h"
 
 namespace lockstep {
 namespace {

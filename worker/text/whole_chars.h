@@ -7,9 +7,9 @@
 
 #include <absl/strings/string_view.h>
 
+#include "worker/base/utf8.h"
 #include "worker/text/byte_level.h"
 #include "worker/text/merge_rules.h"
-#include "worker/text/utf8.h"
 #include "worker/text/vocabulary.h"
 
 namespace lockstep {

@@ -12,9 +12,9 @@
 #include <absl/strings/ascii.h>
 #include <utf8proc.h>
 
+#include "worker/base/utf8.h"
 #include "worker/text/byte_block.h"
 #include "worker/text/regex.h"
-#include "worker/text/utf8.h"
 
 namespace lockstep {
 namespace {

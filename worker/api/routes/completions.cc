@@ -11,7 +11,7 @@
 
 #include "worker/api/routes/openai.h"
 #include "worker/api/routes/openai_reply.h"
-#include "worker/text/utf8.h"
+#include "worker/base/utf8.h"
 
 namespace lockstep {
 namespace {

@@ -6,7 +6,7 @@
 
 #include <absl/strings/str_format.h>
 
-#include "worker/text/utf8.h"
+#include "worker/base/utf8.h"
 
 namespace lockstep {
 namespace {
@@ -40,7 +40,7 @@ absl::string_view TokenNamer::Bytes(TokenId id) const {
 std::string TokenNamer::Name(TokenId id) const {
   const absl::string_view bytes = Bytes(id);
   if (by_id || bytes.empty()) return absl::StrCat("token_id:", id);
-  if (ValidUtf8Size(bytes) == bytes.size()) return std::string(bytes);
+  if (IsUtf8(bytes)) return std::string(bytes);
   std::string name = "bytes:";
   for (const uint8_t byte : bytes) absl::StrAppendFormat(&name, "\\x%02x", byte);
   return name;

@@ -1,5 +1,6 @@
 #include <ctime>
 
+#include "worker/base/utf8.h"
 #include "worker/text/jinja/builtins.h"
 #include "worker/text/jinja/error.h"
 #include "worker/text/jinja/print.h"

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "worker/base/status.h"
+#include "worker/base/utf8.h"
 #include "worker/text/jinja/budget.h"
 #include "worker/text/jinja/builtins.h"
 #include "worker/text/jinja/error.h"

@@ -7,21 +7,15 @@
 #include <absl/strings/str_cat.h>
 #include <utf8proc.h>
 
+#include "worker/base/utf8.h"
 #include "worker/text/jinja/budget.h"
 
 namespace lockstep::jinja {
 namespace {
 
-bool IsContinuation(char byte) { return (byte & 0xC0) == 0x80; }
-
-// The length of the first character, or a negative number if it is malformed.
-ptrdiff_t DecodeChar(absl::string_view text, int32_t& c) {
-  return utf8proc_iterate(reinterpret_cast<const uint8_t*>(text.data()), std::ssize(text), &c);
-}
-
 absl::string_view LastChar(absl::string_view text) {
   size_t start = text.size() - 1;
-  while (IsContinuation(text[start])) --start;
+  while (IsContinuationByte(text[start])) --start;
   return text.substr(start);
 }
 
@@ -56,21 +50,9 @@ void AppendLower(absl::string_view text, bool after_letter, std::string& out) {
 
 }  // namespace
 
-bool IsUtf8(absl::string_view text) {
-  while (!text.empty()) {
-    int32_t c;
-    const ptrdiff_t size = (text[0] & 0x80) == 0 ? 1 : DecodeChar(text, c);
-    if (size < 0) return false;
-    text.remove_prefix(size);
-  }
-  return true;
-}
-
 char32_t TakeChar(absl::string_view& text) {
   Spend(1);
-  int32_t c;
-  text.remove_prefix(DecodeChar(text, c));
-  return c;
+  return PopFirstChar(text);
 }
 
 std::string EncodeChar(char32_t c) {
@@ -80,12 +62,12 @@ std::string EncodeChar(char32_t c) {
 
 size_t CountChars(absl::string_view text) {
   SpendOnBytes(text.size());
-  return text.size() - std::count_if(text.begin(), text.end(), IsContinuation);
+  return text.size() - std::count_if(text.begin(), text.end(), IsContinuationByte);
 }
 
 size_t CharOffset(absl::string_view text, size_t index) {
   size_t offset = 0;
-  while (offset < text.size() && (IsContinuation(text[offset]) || index-- > 0)) ++offset;
+  while (offset < text.size() && (IsContinuationByte(text[offset]) || index-- > 0)) ++offset;
   SpendOnBytes(offset);
   return offset;
 }

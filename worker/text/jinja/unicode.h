@@ -8,8 +8,6 @@
 
 namespace lockstep::jinja {
 
-bool IsUtf8(absl::string_view text);
-
 // Removes the first character of `text`, which must have one.
 char32_t TakeChar(absl::string_view& text);
 std::string EncodeChar(char32_t c);

@@ -9,7 +9,6 @@ namespace lockstep {
 
 inline constexpr absl::string_view kReplacementChar = "\xEF\xBF\xBD";
 
-inline bool IsAscii(char byte) { return static_cast<uint8_t>(byte) < 0x80; }
 inline bool IsContinuationByte(char byte) { return (byte & 0xC0) == 0x80; }
 
 // The size of the character that `lead` starts, in valid text.
@@ -75,5 +74,7 @@ inline size_t ValidUtf8Size(absl::string_view bytes) {
   }
   return size;
 }
+
+inline bool IsUtf8(absl::string_view bytes) { return ValidUtf8Size(bytes) == bytes.size(); }
 
 }  // namespace lockstep
