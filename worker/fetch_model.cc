@@ -5,7 +5,7 @@
 #include "worker/checkpoint/hub/hub.h"
 #include "worker/checkpoint/model_config.h"
 #include "worker/plan/job_plan.h"
-#include "worker/text/tokenizer.h"
+#include "worker/text/tokenizer_folder.h"
 
 namespace lockstep {
 namespace {
@@ -13,23 +13,8 @@ namespace {
 // The usual ways in which a copy or a clone leaves a tokenizer behind. Messages call the folder
 // `name`.
 absl::Status CheckTokenizerFiles(const std::filesystem::path& folder, const std::string& name) {
-  std::error_code ignored;
-  const auto has = [&](const char* file) { return exists(folder / file, ignored); };
-  if (Tokenizer::Exists(folder)) {
-    for (const char* file : {"tokenizer.json", "vocab.json", "tokenizer.model"}) {
-      if (has(file)) return BinaryFile::Open(folder / file).status();  // It may be an LFS pointer.
-    }
-    return absl::OkStatus();
-  }
-  for (const auto& [half, other] :
-       {std::pair{"vocab.json", "merges.txt"}, std::pair{"merges.txt", "vocab.json"}}) {
-    if (!has(half)) continue;
-    return absl::NotFoundError(
-        absl::StrCat(name, " has ", half, " but not its ", other, "; download or copy that too"));
-  }
-  return absl::NotFoundError(
-      absl::StrCat(name, " has no tokenizer.json, vocab.json with merges.txt, or tokenizer.model; ",
-                   "transformers' save_pretrained writes one"));
+  ASSIGN_OR_RETURN(const std::filesystem::path file, FindTokenizerFile(folder, name));
+  return BinaryFile::Open(file).status();  // It may be an LFS pointer.
 }
 
 }  // namespace

@@ -125,7 +125,9 @@ absl::Status Tokenizer::Stages::EncodePiece(absl::string_view text, bool starts_
   });
 }
 
-bool Tokenizer::Exists(const std::filesystem::path& folder) { return HasTokenizerFiles(folder); }
+bool Tokenizer::Exists(const std::filesystem::path& folder) {
+  return FindTokenizerFile(folder, "").ok();
+}
 
 absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(const std::filesystem::path& folder) {
   ASSIGN_OR_RETURN(TokenizerSpec spec, ReadTokenizerFiles(folder));

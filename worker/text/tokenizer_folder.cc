@@ -24,15 +24,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-enum class Form { kNone, kTokenizerJson, kVocabAndMerges, kSentencePiece };
-
-Form FindForm(const fs::path& folder) {
-  const auto has = [&](const char* name) { return IsPresent(folder / name); };
-  if (has("tokenizer.json")) return Form::kTokenizerJson;
-  if (has("vocab.json") && has("merges.txt")) return Form::kVocabAndMerges;
-  return has("tokenizer.model") ? Form::kSentencePiece : Form::kNone;
-}
-
 // The older forms leave part of the algorithm to a Python class, and any other could differ.
 absl::Status CheckClass(const fs::path& file, absl::string_view name,
                         std::initializer_list<absl::string_view> known) {
@@ -113,16 +104,11 @@ absl::StatusOr<TokenizerSpec> ReadVocabAndMerges(const fs::path& folder, Tokeniz
 }
 
 absl::StatusOr<TokenizerSpec> ReadAnyForm(const fs::path& folder) {
-  const Form form = FindForm(folder);
-  if (form == Form::kNone) {
-    return absl::NotFoundError(absl::StrCat(
-        folder.string(), " has no tokenizer.json, vocab.json with merges.txt, or tokenizer.model"));
-  }
-  if (form == Form::kTokenizerJson) return ReadTokenizerJson(folder / "tokenizer.json");
+  ASSIGN_OR_RETURN(const fs::path path, FindTokenizerFile(folder, folder.string()));
+  if (path.filename() == "tokenizer.json") return ReadTokenizerJson(path);
   ASSIGN_OR_RETURN(TokenizerConfig config, TokenizerConfig::Read(folder));
-  if (form == Form::kVocabAndMerges) return ReadVocabAndMerges(folder, std::move(config));
+  if (path.filename() == "vocab.json") return ReadVocabAndMerges(folder, std::move(config));
 
-  const fs::path path = folder / "tokenizer.model";
   if (!config.class_name.empty()) {
     RETURN_IF_ERROR(CheckClass(path, config.class_name,
                                {"LlamaTokenizer", "LLaMATokenizer", "CodeLlamaTokenizer",
@@ -133,7 +119,21 @@ absl::StatusOr<TokenizerSpec> ReadAnyForm(const fs::path& folder) {
 
 }  // namespace
 
-bool HasTokenizerFiles(const fs::path& folder) { return FindForm(folder) != Form::kNone; }
+absl::StatusOr<fs::path> FindTokenizerFile(const fs::path& folder, absl::string_view name) {
+  const auto has = [&](const char* file) { return IsPresent(folder / file); };
+  if (has("tokenizer.json")) return folder / "tokenizer.json";
+  if (has("vocab.json") && has("merges.txt")) return folder / "vocab.json";
+  if (has("tokenizer.model")) return folder / "tokenizer.model";
+  for (const auto& [half, other] :
+       {std::pair{"vocab.json", "merges.txt"}, std::pair{"merges.txt", "vocab.json"}}) {
+    if (!has(half)) continue;
+    return absl::NotFoundError(
+        absl::StrCat(name, " has ", half, " but not its ", other, "; download or copy that too"));
+  }
+  return absl::NotFoundError(
+      absl::StrCat(name, " has no tokenizer.json, vocab.json with merges.txt, or tokenizer.model; ",
+                   "transformers' save_pretrained writes one"));
+}
 
 absl::StatusOr<TokenizerSpec> ReadTokenizerFiles(const fs::path& folder) {
   ASSIGN_OR_RETURN(TokenizerSpec spec, ReadAnyForm(folder));

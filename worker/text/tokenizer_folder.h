@@ -5,12 +5,15 @@
 #include <filesystem>
 
 #include <absl/status/statusor.h>
+#include <absl/strings/string_view.h>
 
 #include "worker/text/tokenizer_spec.h"
 
 namespace lockstep {
 
-bool HasTokenizerFiles(const std::filesystem::path& folder);
+// The first file of the preferred form. Fails with kNotFound, and then calls the folder `name`.
+absl::StatusOr<std::filesystem::path> FindTokenizerFile(const std::filesystem::path& folder,
+                                                        absl::string_view name);
 
 // An error is kNotFound without any of the forms, kUnimplemented for a tokenizer that we cannot
 // match, and kInvalidArgument for a damaged file.
