@@ -1,6 +1,6 @@
 # From the bottom up: a folder may include only those before it.
-foreach(folder base checkpoint checkpoint/hub text/jinja text plan cluster scheduler backend model
-               profile engine doctor api flags)
+foreach(folder base checkpoint checkpoint/hub text/jinja text text/chat plan cluster scheduler
+               backend model profile engine doctor api flags)
   add_subdirectory(${folder})
 endforeach()
 

@@ -1,5 +1,5 @@
 // What a template is given, and the errors. jinja/test_against_transformers.py has real templates.
-#include "worker/text/conversation.h"
+#include "worker/text/chat/conversation.h"
 
 #include <string>
 

@@ -1,4 +1,4 @@
-#include "worker/text/reply_parser.h"
+#include "worker/text/chat/reply_parser.h"
 
 #include <random>
 #include <string>

@@ -15,7 +15,7 @@
 
 #include "worker/base/quote.h"
 #include "worker/base/utf8.h"
-#include "worker/text/reply_parser.h"
+#include "worker/text/chat/reply_parser.h"
 
 namespace lockstep {
 

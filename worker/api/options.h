@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "kernels/sampling.h"
-#include "worker/text/reply_format.h"
+#include "worker/text/chat/reply_format.h"
 
 namespace lockstep {
 

@@ -6,7 +6,7 @@
 
 #include "worker/api/options.h"
 #include "worker/base/invalid_field.h"
-#include "worker/text/conversation.h"
+#include "worker/text/chat/conversation.h"
 #include "worker/text/detokenizer.h"
 
 namespace lockstep {

@@ -9,7 +9,7 @@
 
 #include "worker/api/options.h"
 #include "worker/checkpoint/generation_config.h"
-#include "worker/text/chat_template.h"
+#include "worker/text/chat/chat_template.h"
 #include "worker/text/tokenizer.h"
 
 namespace lockstep {

@@ -6,8 +6,3 @@ lockstep_library(text
   PUBLIC lockstep::base
   PRIVATE absl::fixed_array absl::function_ref PkgConfig::pcre2 PkgConfig::utf8proc
           PkgConfig::protobuf simdjson::simdjson)
-
-lockstep_library(chat_template
-  SOURCES chat_template.cc conversation.cc reply_call_scanner.cc reply_parser.cc template_traits.cc
-  PUBLIC lockstep::base
-  PRIVATE lockstep::jinja)

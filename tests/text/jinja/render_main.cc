@@ -15,10 +15,10 @@
 #include "worker/base/file.h"
 #include "worker/base/json.h"
 #include "worker/base/status.h"
-#include "worker/text/chat_template.h"
-#include "worker/text/conversation.h"
+#include "worker/text/chat/chat_template.h"
+#include "worker/text/chat/conversation.h"
+#include "worker/text/chat/reply_parser.h"
 #include "worker/text/jinja/template.h"
-#include "worker/text/reply_parser.h"
 
 namespace lockstep {
 namespace {

@@ -13,7 +13,7 @@
 
 #include "tests/support/files.h"
 #include "tests/support/status.h"
-#include "worker/text/chat_template.h"
+#include "worker/text/chat/chat_template.h"
 
 namespace lockstep {
 namespace {

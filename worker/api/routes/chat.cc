@@ -10,7 +10,7 @@
 
 #include "worker/api/routes/openai.h"
 #include "worker/api/routes/openai_reply.h"
-#include "worker/text/reply_parser.h"
+#include "worker/text/chat/reply_parser.h"
 
 namespace lockstep {
 namespace {

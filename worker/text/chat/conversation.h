@@ -7,7 +7,7 @@
 
 #include "worker/base/json.h"
 #include "worker/base/memory_check.h"
-#include "worker/text/chat_template.h"
+#include "worker/text/chat/chat_template.h"
 
 namespace lockstep {
 

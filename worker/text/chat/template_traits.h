@@ -9,7 +9,7 @@
 #include <absl/status/statusor.h>
 #include <absl/strings/string_view.h>
 
-#include "worker/text/reply_format.h"
+#include "worker/text/chat/reply_format.h"
 
 namespace lockstep {
 

@@ -7,7 +7,7 @@
 
 #include <absl/strings/string_view.h>
 
-#include "worker/text/reply_format.h"
+#include "worker/text/chat/reply_format.h"
 
 namespace lockstep {
 

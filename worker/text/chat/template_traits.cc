@@ -1,12 +1,12 @@
-#include "worker/text/template_traits.h"
+#include "worker/text/chat/template_traits.h"
 
 #include <absl/strings/match.h>
 #include <absl/strings/str_replace.h>
 #include <absl/strings/substitute.h>
 
 #include "worker/base/status.h"
+#include "worker/text/chat/reply_parser.h"
 #include "worker/text/jinja/template.h"
-#include "worker/text/reply_parser.h"
 
 namespace lockstep {
 namespace {

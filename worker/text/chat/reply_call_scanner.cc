@@ -1,4 +1,4 @@
-#include "worker/text/reply_call_scanner.h"
+#include "worker/text/chat/reply_call_scanner.h"
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/strip.h>

@@ -8,8 +8,8 @@
 
 #include "worker/base/json.h"
 #include "worker/base/memory_check.h"
-#include "worker/text/reply_format.h"
-#include "worker/text/template_traits.h"
+#include "worker/text/chat/reply_format.h"
+#include "worker/text/chat/template_traits.h"
 
 namespace lockstep {
 

@@ -1,4 +1,4 @@
-#include "worker/text/chat_template.h"
+#include "worker/text/chat/chat_template.h"
 
 #include <optional>
 #include <utility>

@@ -1,4 +1,4 @@
-#include "worker/text/conversation.h"
+#include "worker/text/chat/conversation.h"
 
 #include <optional>
 #include <utility>

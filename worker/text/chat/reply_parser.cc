@@ -1,6 +1,6 @@
 // Every decision is made a byte at a time, so it cannot depend on where the text was cut, and text
 // that was held back is never searched again.
-#include "worker/text/reply_parser.h"
+#include "worker/text/chat/reply_parser.h"
 
 #include <cstdint>
 #include <optional>
@@ -9,7 +9,7 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
 
-#include "worker/text/reply_call_scanner.h"
+#include "worker/text/chat/reply_call_scanner.h"
 
 namespace lockstep {
 namespace {
