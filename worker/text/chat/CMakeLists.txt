@@ -1,4 +1,5 @@
 lockstep_library(chat_template
-  SOURCES chat_template.cc conversation.cc reply_call_scanner.cc reply_parser.cc template_traits.cc
+  SOURCES chat_template.cc conversation.cc messages.cc reply_call_scanner.cc reply_parser.cc
+          template_traits.cc
   PUBLIC lockstep::base
   PRIVATE lockstep::jinja)
