@@ -9,6 +9,7 @@
 #include "worker/text/jinja/error.h"
 #include "worker/text/jinja/operators.h"
 #include "worker/text/jinja/print.h"
+#include "worker/text/jinja/to_json.h"
 #include "worker/text/jinja/unicode.h"
 
 namespace lockstep::jinja {

@@ -7,6 +7,7 @@
 #include "worker/text/jinja/budget.h"
 #include "worker/text/jinja/builtins.h"
 #include "worker/text/jinja/error.h"
+#include "worker/text/jinja/format.h"
 #include "worker/text/jinja/print.h"
 #include "worker/text/jinja/unicode.h"
 
