@@ -1,16 +1,13 @@
 #include "launcher/job.h"
 
-#include <sys/random.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <filesystem>
 #include <optional>
 #include <thread>
 #include <utility>
 
-#include <absl/strings/escaping.h>
 #include <absl/synchronization/notification.h>
 #include <glog/logging.h>
 
@@ -19,6 +16,7 @@
 #include "launcher/placement.h"
 #include "launcher/supervisor.h"
 #include "worker/base/clock.h"
+#include "worker/base/random.h"
 #include "worker/base/status.h"
 #include "worker/cluster/host.h"
 #include "worker/fetch_model.h"
@@ -39,9 +37,7 @@ void SetFlag(std::vector<std::string>& flags, absl::string_view name, absl::stri
 }
 
 void UseNewKey(JobOptions& options) {
-  std::array<char, 24> bytes;
-  PCHECK(getentropy(bytes.data(), bytes.size()) == 0);
-  options.server.listen.api_keys = {absl::BytesToHexString({bytes.data(), bytes.size()})};
+  options.server.listen.api_keys = {RandomHex(24)};
   ExportVariables(options);
 }
 

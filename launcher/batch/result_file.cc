@@ -1,7 +1,6 @@
 #include "launcher/batch/result_file.h"
 
 #include <fcntl.h>
-#include <sys/random.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -9,7 +8,6 @@
 #include <cstring>
 
 #include <absl/strings/ascii.h>
-#include <absl/strings/escaping.h>
 #include <absl/strings/match.h>
 #include <glog/logging.h>
 #include <nlohmann/json.hpp>
@@ -17,6 +15,7 @@
 #include "launcher/batch/line_reader.h"
 #include "worker/base/clock.h"
 #include "worker/base/json.h"
+#include "worker/base/random.h"
 #include "worker/base/status.h"
 
 namespace lockstep::batch {
@@ -30,15 +29,13 @@ constexpr size_t kMaxLineBytes = size_t{2} << 30;
 
 // `response` is JSON.
 Result MakeResult(const Request& request, absl::string_view response, std::optional<Fault> fault) {
-  char id[16];
-  PCHECK(getentropy(id, sizeof(id)) == 0);
   Json error;
   if (fault) error = {{"code", fault->code}, {"message", fault->message}, {"line", request.line}};
-  return {.key = request.key(),
-          .text = absl::StrCat(kLineStart, absl::BytesToHexString({id, sizeof(id)}),
-                               R"(","custom_id":)", request.custom_id, R"(,"response":)", response,
-                               R"(,"error":)", ToJsonLine(error), "}\n"),
-          .fault = std::move(fault)};
+  return {
+      .key = request.key(),
+      .text = absl::StrCat(kLineStart, RandomHex(16), R"(","custom_id":)", request.custom_id,
+                           R"(,"response":)", response, R"(,"error":)", ToJsonLine(error), "}\n"),
+      .fault = std::move(fault)};
 }
 
 // False if `value` is no result.

@@ -1,7 +1,5 @@
 #include "worker/api/http/router.h"
 
-#include <sys/random.h>
-
 #include <algorithm>
 #include <utility>
 
@@ -10,9 +8,9 @@
 #include <absl/strings/match.h>
 #include <absl/strings/str_join.h>
 #include <absl/strings/strip.h>
-#include <glog/logging.h>
 
 #include "worker/base/address.h"
+#include "worker/base/random.h"
 #include "worker/base/status.h"
 
 namespace lockstep {
@@ -51,9 +49,7 @@ std::string RequestIdFor(const std::string& offered) {
       std::ranges::all_of(offered, absl::ascii_isprint)) {
     return offered;
   }
-  char bytes[16];
-  PCHECK(getentropy(bytes, sizeof(bytes)) == 0);
-  return absl::BytesToHexString({bytes, sizeof(bytes)});
+  return RandomHex(16);
 }
 
 bool Matches(absl::string_view pattern, absl::string_view path) {
