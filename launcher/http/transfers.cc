@@ -1,7 +1,6 @@
 #include "launcher/http/transfers.h"
 
 #include <sys/epoll.h>
-#include <sys/resource.h>
 
 #include <algorithm>
 #include <array>
@@ -97,12 +96,7 @@ int MakeRoomForConnections(int wanted) {
   // Rank 0 inherits the limit, and may keep half of it for other things.
   constexpr int kFilesPerConnection = 2;
   constexpr int kOtherFiles = 32;
-  const rlim_t needed = kFilesPerConnection * wanted + kOtherFiles;
-  rlimit limit;
-  PCHECK(getrlimit(RLIMIT_NOFILE, &limit) == 0);
-  const rlimit raised = {std::clamp(needed, limit.rlim_cur, limit.rlim_max), limit.rlim_max};
-  if (setrlimit(RLIMIT_NOFILE, &raised) == 0) limit = raised;
-  const auto num_files = static_cast<int>(std::min(needed, limit.rlim_cur));
+  const int num_files = RaiseOpenFileLimit(int64_t{kFilesPerConnection} * wanted + kOtherFiles);
   return std::max(1, (num_files - kOtherFiles) / kFilesPerConnection);
 }
 

@@ -1,8 +1,10 @@
 #include "worker/base/file.h"
 
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstdio>
@@ -23,6 +25,15 @@ Pipe::Pipe() {
   PCHECK(pipe2(ends.data(), O_CLOEXEC) == 0);
   read_end = UniqueFd(ends[0]);
   write_end = UniqueFd(ends[1]);
+}
+
+int RaiseOpenFileLimit(int64_t wanted) {
+  rlimit limit;
+  PCHECK(getrlimit(RLIMIT_NOFILE, &limit) == 0);
+  const rlimit raised = {std::clamp<rlim_t>(wanted, limit.rlim_cur, limit.rlim_max),
+                         limit.rlim_max};
+  if (setrlimit(RLIMIT_NOFILE, &raised) == 0) limit = raised;
+  return static_cast<int>(std::min<rlim_t>(wanted, limit.rlim_cur));
 }
 
 absl::Status FileError(absl::string_view action, const std::filesystem::path& path) {

@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <cstdint>
 #include <filesystem>
 #include <string>
 #include <utility>
@@ -36,6 +37,9 @@ struct Pipe {
   UniqueFd read_end;
   UniqueFd write_end;
 };
+
+// Raises the limit on open files towards `wanted`, and returns how many of those it allows.
+int RaiseOpenFileLimit(int64_t wanted);
 
 // "cannot ACTION PATH: reason", from errno.
 absl::Status FileError(absl::string_view action, const std::filesystem::path& path);

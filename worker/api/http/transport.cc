@@ -3,7 +3,6 @@
 #include <pthread.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
-#include <sys/resource.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -24,6 +23,7 @@
 #include "worker/api/listen_address.h"
 #include "worker/api/tls.h"
 #include "worker/base/clock.h"
+#include "worker/base/file.h"
 #include "worker/base/status.h"
 
 namespace lockstep {
@@ -36,12 +36,7 @@ constexpr int kOtherFiles = 512;
 
 // Makes room for as many again of gRPC's connections. Returns how many of ours there is room for.
 int RaiseFileLimit(int max_connections) {
-  rlimit limit;
-  PCHECK(getrlimit(RLIMIT_NOFILE, &limit) == 0);
-  const rlim_t wanted = 2 * static_cast<rlim_t>(max_connections) + kOtherFiles;
-  const rlimit raised{std::min(std::max(wanted, limit.rlim_cur), limit.rlim_max), limit.rlim_max};
-  if (setrlimit(RLIMIT_NOFILE, &raised) == 0) limit = raised;
-  const auto num_files = static_cast<int>(std::min(limit.rlim_cur, wanted));
+  const int num_files = RaiseOpenFileLimit(int64_t{2} * max_connections + kOtherFiles);
   return std::min(max_connections, std::max(num_files - kOtherFiles, num_files / 2));
 }
 
