@@ -15,6 +15,7 @@
 #include <absl/strings/str_cat.h>
 #include <absl/time/clock.h>
 
+#include "worker/cluster/host_memory.h"
 #include "worker/cluster/link.h"
 
 namespace lockstep {
@@ -44,16 +45,6 @@ void Catch(int signal, bool even_if_handled) {
   action.sa_sigaction = OnFatalSignal;
   action.sa_flags = SA_SIGINFO;
   sigaction(signal, &action, nullptr);
-}
-
-// Those of cgroups count too.
-int64_t NumOomKills() {
-  std::ifstream counters("/proc/vmstat");
-  int64_t count = 0;
-  for (std::string name; counters >> name >> count;) {
-    if (name == "oom_kill") return count;
-  }
-  return 0;
 }
 
 }  // namespace

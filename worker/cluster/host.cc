@@ -16,6 +16,7 @@
 #include <glog/logging.h>
 
 #include "worker/cluster/cgroup.h"
+#include "worker/cluster/host_memory.h"
 #include "worker/cluster/host_topology.h"
 #include "worker/cluster/task_environment.h"
 
@@ -24,28 +25,18 @@ namespace {
 
 namespace fs = std::filesystem;
 
-struct HostLimits {
-  int64_t memory_bytes = int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
-  int64_t num_cpus = INT_MAX;
-};
-
 // Reads the files of both versions of cgroups. Where one is absent or says "max", the read fails.
-HostLimits ReadHostLimits() {
-  HostLimits limits;
+int64_t CpuLimit() {
+  int64_t num_cpus = INT_MAX;
   for (const fs::path& folder : CgroupFolders()) {
-    int64_t bytes = 0;
-    if (std::ifstream(folder / "memory.max") >> bytes ||
-        std::ifstream(folder / "memory.limit_in_bytes") >> bytes) {
-      limits.memory_bytes = std::min(limits.memory_bytes, bytes);
-    }
     int64_t quota = 0;
     int64_t period = 0;
     const bool has_quota = std::ifstream(folder / "cpu.max") >> quota >> period ||
                            (std::ifstream(folder / "cpu.cfs_quota_us") >> quota &&
                             std::ifstream(folder / "cpu.cfs_period_us") >> period);
-    if (has_quota && quota > 0) limits.num_cpus = std::min(limits.num_cpus, quota / period);
+    if (has_quota && quota > 0) num_cpus = std::min(num_cpus, quota / period);
   }
-  return limits;
+  return num_cpus;
 }
 
 // The values of the ranks on this host, and which of them is this rank's.
@@ -80,10 +71,9 @@ std::string HostName() {
 
 RankResources ShareHost(World& world) {
   const auto [masks, own] = GatherOnHost(world, AllowedCpus());
-  const HostLimits limits = ReadHostLimits();
-  const int64_t num_threads = std::min<int64_t>(ShareCores(Topology::Read(), masks)[own],
-                                                limits.num_cpus / std::ssize(masks));
-  const int64_t share_bytes = limits.memory_bytes / std::ssize(masks);
+  const int64_t num_threads =
+      std::min<int64_t>(ShareCores(Topology::Read(), masks)[own], CpuLimit() / std::ssize(masks));
+  const int64_t share_bytes = HostLimitBytes() / std::ssize(masks);
   return {.memory_bytes = share_bytes,
           .num_threads = std::max(static_cast<int>(num_threads), 1),
           .host_bytes = share_bytes};

@@ -33,7 +33,21 @@ int64_t LessMargin(int64_t free_bytes, int64_t total_bytes) {
 
 int64_t HostBytes() { return int64_t{sysconf(_SC_PHYS_PAGES)} * getpagesize(); }
 
+// Of either version. Where a file is absent or says "max", the read fails.
+int64_t CgroupLimitBytes(const fs::path& folder) {
+  int64_t bytes = 0;
+  const bool limited = std::ifstream(folder / "memory.limit_in_bytes") >> bytes ||
+                       std::ifstream(folder / "memory.max") >> bytes;
+  return limited ? bytes : HostBytes();
+}
+
 }  // namespace
+
+int64_t HostLimitBytes() {
+  int64_t limit = HostBytes();
+  for (const fs::path& folder : CgroupFolders()) limit = std::min(limit, CgroupLimitBytes(folder));
+  return limit;
+}
 
 int64_t SpareHostBytes() {
   const std::optional<int64_t> available_kib = ReadField("/proc/meminfo", "MemAvailable:");
@@ -45,13 +59,11 @@ int64_t SpareHostBytes() {
 }
 
 std::optional<int64_t> SpareCgroupBytes(const fs::path& folder) {
-  int64_t limit = 0;
+  const int64_t limit = CgroupLimitBytes(folder);
+  if (limit >= HostBytes()) return std::nullopt;
   int64_t used = 0;
-  const bool version_1 = std::ifstream(folder / "memory.limit_in_bytes") >> limit &&
-                         std::ifstream(folder / "memory.usage_in_bytes") >> used;
-  const bool limited = version_1 || (std::ifstream(folder / "memory.max") >> limit &&
-                                     std::ifstream(folder / "memory.current") >> used);
-  if (!limited || limit >= HostBytes()) return std::nullopt;
+  const bool version_1 = static_cast<bool>(std::ifstream(folder / "memory.usage_in_bytes") >> used);
+  if (!version_1 && !(std::ifstream(folder / "memory.current") >> used)) return std::nullopt;
   for (const std::string list : {"active_file", "inactive_file"}) {
     used -= ReadField(folder / "memory.stat", version_1 ? "total_" + list : list).value_or(0);
   }
@@ -64,5 +76,7 @@ std::optional<int64_t> ResidentBytes() {
   if (!(std::ifstream("/proc/self/statm") >> mapped_pages >> resident_pages)) return std::nullopt;
   return resident_pages * getpagesize();
 }
+
+int64_t NumOomKills() { return ReadField("/proc/vmstat", "oom_kill").value_or(0); }
 
 }  // namespace lockstep

@@ -7,6 +7,9 @@
 
 namespace lockstep {
 
+// The host's memory, or the lowest limit of the cgroups that this process is in.
+int64_t HostLimitBytes();
+
 // What this process can take without the host, or any cgroup that it is in, having to swap or to
 // kill. Cached files count as free.
 int64_t SpareHostBytes();
@@ -16,5 +19,8 @@ std::optional<int64_t> SpareCgroupBytes(const std::filesystem::path& folder);
 
 // This process's resident set.
 std::optional<int64_t> ResidentBytes();
+
+// Processes of this host that were killed for want of memory, its own or a cgroup's.
+int64_t NumOomKills();
 
 }  // namespace lockstep
