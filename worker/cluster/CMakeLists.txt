@@ -7,6 +7,6 @@ lockstep_library(cluster
 lockstep_library(mpi_world SOURCES mpi_world.cc PUBLIC lockstep::cluster PRIVATE MPI::MPI_C)
 
 lockstep_library(watcher
-  SOURCES death.cc jury.cc link.cc rendezvous.cc watcher.cc
+  SOURCES death.cc jury.cc link.cc mpirun.cc rendezvous.cc watcher.cc
   PUBLIC lockstep::cluster
   PRIVATE OpenSSL::Crypto)

@@ -1,19 +1,13 @@
 #include "worker/cluster/death.h"
 
 #include <sys/socket.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
 #include <csignal>
-#include <cstdlib>
-#include <cstring>
-#include <filesystem>
-#include <fstream>
 #include <map>
 
 #include <absl/strings/str_cat.h>
-#include <absl/time/clock.h>
 
 #include "worker/cluster/host_memory.h"
 #include "worker/cluster/link.h"
@@ -68,29 +62,6 @@ std::string DescribeSignal(int signal) {
   return absl::StrCat(
       crashed ? "crashed with " : "was killed by ",
       named != kSignalNames.end() ? named->second : absl::StrCat("signal ", signal));
-}
-
-void RemoveSessionFolder() {
-  const std::filesystem::path folder(
-      std::string(absl::NullSafeStringView(std::getenv("OMPI_MCA_orte_jobfam_session_dir"))));
-  if (!folder.parent_path().filename().string().starts_with("ompi.")) return;
-  // Other ranks and the daemon are removing it too, and remove_all stops at a file that is gone.
-  constexpr int kMaxTries = 10;
-  for (int i = 0; i < kMaxTries; ++i) {
-    std::error_code error;
-    remove_all(folder, error);
-    if (!error) return;
-  }
-}
-
-void DismissMpirun() {
-  const pid_t parent = getppid();
-  std::string name;
-  std::ifstream(absl::StrCat("/proc/", parent, "/comm")) >> name;
-  if (name != "mpirun" && name != "mpiexec" && name != "orted") return;
-  kill(parent, SIGTERM);
-  absl::SleepFor(absl::Milliseconds(100));
-  kill(parent, SIGTERM);  // For mpirun, only the second means that it is not to wait.
 }
 
 void OomWitness::Look() {

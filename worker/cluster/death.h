@@ -17,13 +17,6 @@ void SendLastWordsTo(const std::vector<int>& sockets);
 // "crashed with SIGSEGV"
 std::string DescribeSignal(int signal);
 
-// Open MPI's temporary folder for this job, which mpirun leaves behind if it is hurried.
-void RemoveSessionFolder();
-
-// Ends this rank's parent, if that is mpirun or its daemon. Across a broken link they would wait
-// for each other until TCP gives up.
-void DismissMpirun();
-
 // Whether the kernel has lately killed a process of this host for want of memory.
 class OomWitness {
  public:

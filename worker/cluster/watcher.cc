@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
+#include <optional>
 #include <utility>
 
 #include <absl/strings/str_join.h>
@@ -19,6 +20,7 @@
 
 #include "worker/cluster/host.h"
 #include "worker/cluster/launcher_channel.h"
+#include "worker/cluster/mpirun.h"
 #include "worker/cluster/rendezvous.h"
 #include "worker/cluster/watchdog.h"
 
