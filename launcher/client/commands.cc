@@ -15,6 +15,7 @@
 #include "launcher/client/status_report.h"
 #include "worker/base/console.h"
 #include "worker/base/status.h"
+#include "worker/flags/key_variables.h"
 
 namespace lockstep {
 namespace {
@@ -131,8 +132,7 @@ absl::StatusOr<ServerAccess> ChooseAccess(const AccessFlags& flags) {
   }
   access.ca_file = flags.ca_file;
   if (!flags.api_key.empty()) access.api_key = FirstKey(flags.api_key);
-  // Not API_KEY, which a server reads too: on a client it may well be another service's secret.
-  for (const char* name : {"LOCKSTEP_API_KEY", "VLLM_API_KEY"}) {
+  for (const char* name : {kKeysVariable, kVllmKeysVariable}) {
     if (access.api_key.empty())
       access.api_key = FirstKey(absl::NullSafeStringView(std::getenv(name)));
   }

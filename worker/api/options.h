@@ -8,12 +8,10 @@
 #include <vector>
 
 #include "kernels/sampling.h"
+#include "worker/plan/overhead.h"
 #include "worker/text/chat/reply_format.h"
 
 namespace lockstep {
-
-// The most that a client may send at once, and the most text that it may ask to have decoded.
-inline constexpr int64_t kMaxRequestBytes = int64_t{16} << 20;
 
 struct ListenOptions {
   std::string host = "127.0.0.1";

@@ -13,6 +13,7 @@
 #include "worker/base/quote.h"
 #include "worker/base/sizes.h"
 #include "worker/flags/flag.h"
+#include "worker/flags/key_variables.h"
 #include "worker/flags/setters.h"
 #include "worker/flags/speculation.h"
 #include "worker/plan/quantization_choice.h"
@@ -179,7 +180,7 @@ Setter AppendVariable(std::vector<std::string>& variables) {
     if (name.empty() || !std::ranges::all_of(name, is_plain)) {
       return InvalidArgument("write NAME or NAME=VALUE, and repeat the flag for each variable");
     }
-    if (name != text && (name == "LOCKSTEP_API_KEY" || name == "VLLM_API_KEY")) {
+    if (name != text && (name == kKeysVariable || name == kVllmKeysVariable)) {
       return InvalidArgument("set ", name, " in the launcher's environment, or use --api-key");
     }
     variables.push_back(text);
@@ -435,7 +436,7 @@ Flags ServerFlags(ServerOptions& server) {
       {.names = {"--api-key"},
        .set = AppendKey(listen.api_keys),
        .takes = kList,
-       .variables = {"LOCKSTEP_API_KEY", "VLLM_API_KEY", "API_KEY"},
+       .variables = {kKeysVariable, kVllmKeysVariable, kTgiKeysVariable},
        .value_name = "KEY...",
        .help = "Clients must send one of these; LOCKSTEP_API_KEY keeps it off the command line",
        .secret = true},

@@ -14,6 +14,7 @@
 #include "worker/base/address.h"
 #include "worker/checkpoint/hub/names.h"
 #include "worker/flags/config_file.h"
+#include "worker/flags/key_variables.h"
 #include "worker/flags/setters.h"
 
 namespace lockstep {
@@ -21,8 +22,6 @@ namespace {
 
 using enum Setting::Source;
 using Takes = Flag::Takes;
-
-constexpr char kKeysVariable[] = "LOCKSTEP_API_KEY";
 
 // mpirun joins all arguments into one variable, which Linux holds to 128 KiB.
 constexpr size_t kMaxForwardedBytes = 100'000;

@@ -29,7 +29,6 @@ constexpr int64_t kLookupBytesPerBlock = 5 * kBlockTokens;  // Likewise.
 
 constexpr int64_t kLargestCapBytes = 1024 * kMiB;
 constexpr int64_t kSmallReserveBytes = 24 * kMiB;
-constexpr int64_t kLargestRequestBytes = 16 * kMiB;
 
 // While weights load, each thread stages a batch of rows as they are stored. Quantized ones come in
 // larger batches, and quantizing reads a few whole rows, however the ranks cut them.
@@ -110,7 +109,7 @@ RequestCaps CapsFor(const JobPlan& job) {
   int64_t room = RequestReserveBytes(job) + ledger.budget_bytes - ledger.peak_bytes();
   // One request is read before its size is known, outside the caps. A small plan with no budget to
   // spare cannot set that much aside and still take a queue.
-  room -= std::clamp<int64_t>(room - kSmallReserveBytes, 0, kLargestRequestBytes);
+  room -= std::clamp<int64_t>(room - kSmallReserveBytes, 0, kMaxRequestBytes);
   const int64_t queued_bytes = std::min(room / 3 * 2, kLargestCapBytes);
   return {queued_bytes, std::min(room - queued_bytes, kLargestCapBytes)};
 }

@@ -7,6 +7,9 @@ namespace lockstep {
 
 struct JobPlan;
 
+// The most that a client may send at once, and the most text that it may ask to have decoded.
+inline constexpr int64_t kMaxRequestBytes = int64_t{16} << 20;
+
 // What rank 0 may hold in host memory on its clients' behalf.
 struct RequestCaps {
   int64_t queued_bytes = 0;  // Requests, from their first byte until they end.
