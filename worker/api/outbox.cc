@@ -83,6 +83,7 @@ void Outbox::AwaitTurn(int64_t logprobs_bytes, TurnCallback start) {
   if (logprobs_bytes == 0) return start(absl::OkStatus());
   wanted_bytes_ = Footprint(logprobs_bytes);
   if (const int64_t most = budget_.cap_bytes_ - budget_.slack_bytes(); wanted_bytes_ > most) {
+    // `lockstep batch` gives up on the word "--memory-limit".
     return start(absl::ResourceExhaustedError(absl::StrCat(
         "the answer's logprobs can take ", wanted_bytes_, " bytes, but the server can hold ", most,
         "; lower max_tokens, logprobs or prompt_logprobs, stream the answer, or raise the "

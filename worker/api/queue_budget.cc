@@ -16,6 +16,7 @@ absl::Status Charge::Resize(int64_t bytes) {
   const int64_t needed = base_bytes_ + bytes;
   const int64_t cap = budget_->cap_bytes_;
   if (growth > 0 && !CouldHold(bytes)) {
+    // `lockstep batch` gives up on the word "--memory-limit".
     return absl::ResourceExhaustedError(
         absl::StrCat("the request needs at least ", needed, " bytes of memory, but the server has ",
                      cap, " for all requests; send less, or raise its --memory-limit"));
@@ -24,6 +25,7 @@ absl::Status Charge::Resize(int64_t bytes) {
   do {
     if (growth > 0 && used + growth > cap) {
       ++budget_->num_shortages_;
+      // `lockstep batch` retries on the word "later".
       return absl::ResourceExhaustedError(absl::StrCat(
           "the request needs ", needed, " bytes of memory, but others hold ",
           used - base_bytes_ - size_, " of the server's ", cap, " for requests; retry later"));

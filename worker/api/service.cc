@@ -194,6 +194,7 @@ void Service::Conclude(Outcome outcome, const std::shared_ptr<Call>& call, absl:
   if (const absl::Status status = Availability(); !status.ok()) return call->Fail(status);
   if (const auto most = policy_.max_concurrent_requests;
       most && std::ssize(open_queries_) >= *most) {
+    // `lockstep batch` retries on the word "later".
     return call->Fail(absl::ResourceExhaustedError(absl::StrCat(
         "the server has its --max-concurrent-requests, ", *most, ", already; retry later")));
   }

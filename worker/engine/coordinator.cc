@@ -180,6 +180,7 @@ absl::StatusOr<RequestId> Coordinator::Submit(Request request, Listener listener
   const absl::MutexLock lock(&mutex_);
   if (stop_by_) return absl::UnavailableError("the server is shutting down");
   if (load_.num_waiting >= kMaxWaitingRequests) {
+    // `lockstep batch` retries on the word "later".
     return absl::ResourceExhaustedError(
         absl::StrCat(kMaxWaitingRequests, " requests are waiting already; try again later"));
   }

@@ -235,6 +235,7 @@ void Scheduler::PreemptYoungest(StepPlan& plan) {
 
 void Scheduler::EndForLackOfMemory(const Queue::value_type& entry, Draft& draft) {
   const auto& [id, sequence] = entry;
+  // `lockstep batch` retries on the word "later".
   draft.updates.push_back(
       {.id = id,
        .num_cached_tokens = sequence.num_cached_tokens.value_or(0),
