@@ -9,10 +9,10 @@
 
 #include "tests/api/toy_model.h"
 #include "tests/support/status.h"
+#include "worker/api/grpc/upload_gate.h"
 #include "worker/api/outbox.h"
 #include "worker/api/prompt.h"
 #include "worker/api/queue_budget.h"
-#include "worker/api/upload_gate.h"
 
 namespace lockstep {
 namespace {

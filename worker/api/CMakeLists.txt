@@ -11,8 +11,8 @@ if(LOCKSTEP_FUZZ)
 endif()
 
 lockstep_library(transport
-  SOURCES grpc/call.cc grpc/transport.cc http/calls.cc http/connection.cc http/socket.cc
-          http/transport.cc listen_address.cc outbox.cc task_queue.cc tls.cc upload_gate.cc
+  SOURCES grpc/call.cc grpc/transport.cc grpc/upload_gate.cc http/calls.cc http/connection.cc
+          http/socket.cc http/transport.cc listen_address.cc outbox.cc task_queue.cc tls.cc
   PUBLIC lockstep::http_requests
   PRIVATE OpenSSL::SSL lockstep::proto ${GRPC_REFLECTION})
 

@@ -14,7 +14,7 @@
 #include "worker/api/api_keys.h"
 #include "worker/api/call_base.h"
 #include "worker/api/grpc/transport.h"
-#include "worker/api/upload_gate.h"
+#include "worker/api/grpc/upload_gate.h"
 
 namespace lockstep {
 

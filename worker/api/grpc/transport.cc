@@ -17,10 +17,10 @@
 
 #include "worker/api/api_keys.h"
 #include "worker/api/grpc/call.h"
+#include "worker/api/grpc/upload_gate.h"
 #include "worker/api/listen_address.h"
 #include "worker/api/task_queue.h"
 #include "worker/api/tls.h"
-#include "worker/api/upload_gate.h"
 #include "worker/base/clock.h"
 #include "worker/base/status.h"
 

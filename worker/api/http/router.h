@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -7,8 +8,9 @@
 #include <absl/status/status.h>
 
 #include "worker/api/api_keys.h"
-#include "worker/api/http/transport.h"
+#include "worker/api/http/route.h"
 #include "worker/api/http/wire.h"
+#include "worker/api/options.h"
 
 namespace lockstep {
 

@@ -7,7 +7,6 @@
 #include <absl/strings/match.h>
 #include <absl/time/clock.h>
 
-#include "worker/api/http/transport.h"
 #include "worker/base/status.h"
 
 namespace lockstep {

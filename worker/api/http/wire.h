@@ -12,6 +12,9 @@
 
 namespace lockstep {
 
+// A request's line and headers together.
+inline constexpr int64_t kMaxHttpHeadBytes = 32 << 10;
+
 // What we use of a request's line and headers. The strings are as the client sent them.
 struct RequestHead {
   std::string method;

@@ -6,7 +6,7 @@
 #include <absl/status/statusor.h>
 
 #include "worker/api/generation.h"
-#include "worker/api/http/transport.h"
+#include "worker/api/http/route.h"
 #include "worker/api/reply.h"
 #include "worker/api/routes/body.h"
 

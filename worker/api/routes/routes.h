@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "worker/api/http/transport.h"
+#include "worker/api/http/route.h"
 #include "worker/api/service.h"
 
 namespace lockstep {

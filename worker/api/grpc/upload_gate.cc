@@ -1,4 +1,4 @@
-#include "worker/api/upload_gate.h"
+#include "worker/api/grpc/upload_gate.h"
 
 #include <algorithm>
 #include <utility>
