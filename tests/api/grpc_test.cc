@@ -15,7 +15,7 @@
 #include "tests/api/fake_engine.h"
 #include "tests/api/toy_model.h"
 #include "tests/support/status.h"
-#include "worker/api/grpc/messages.h"
+#include "worker/api/grpc/serialization.h"
 #include "worker/api/prompt.h"
 #include "worker/api/server.h"
 

@@ -17,10 +17,11 @@ lockstep_library(transport
   PRIVATE OpenSSL::SSL lockstep::proto ${GRPC_REFLECTION})
 
 lockstep_library(api
-  SOURCES generation.cc grpc/generate.cc grpc/health.cc grpc/messages.cc metrics.cc prompt.cc
-          routes/body.cc routes/chat.cc routes/completions.cc routes/json_writer.cc
-          routes/logprobs.cc routes/openai.cc routes/openai_reply.cc routes/routes.cc routes/tgi.cc
-          served_model.cc server.cc service.cc transcriber.cc work_pool.cc
+  SOURCES generation.cc grpc/generate.cc grpc/health.cc grpc/reply.cc grpc/request.cc
+          grpc/serialization.cc grpc/status.cc metrics.cc prompt.cc routes/body.cc routes/chat.cc
+          routes/completions.cc routes/json_writer.cc routes/logprobs.cc routes/openai.cc
+          routes/openai_reply.cc routes/routes.cc routes/tgi.cc served_model.cc server.cc service.cc
+          transcriber.cc work_pool.cc
   PUBLIC lockstep::chat_template lockstep::checkpoint lockstep::scheduler lockstep::text
          lockstep::transport
   PRIVATE absl::random_random lockstep::proto lockstep::version PkgConfig::prometheus)

@@ -5,7 +5,10 @@
 #include <utility>
 #include <vector>
 
-#include "worker/api/grpc/messages.h"
+#include "worker/api/grpc/reply.h"
+#include "worker/api/grpc/request.h"
+#include "worker/api/grpc/serialization.h"
+#include "worker/api/grpc/status.h"
 #include "worker/base/status.h"
 
 namespace lockstep {

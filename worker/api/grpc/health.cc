@@ -7,7 +7,7 @@
 
 #include "grpc/health/v1/health.pb.h"
 #include "worker/api/grpc/generate.h"
-#include "worker/api/grpc/messages.h"
+#include "worker/api/grpc/serialization.h"
 
 namespace lockstep {
 namespace {
