@@ -12,6 +12,7 @@
 #include "tests/support/status.h"
 #include "worker/base/file.h"
 #include "worker/flags/launch.h"
+#include "worker/flags/read_launch.h"
 #include "worker/flags/words.h"
 
 namespace lockstep {

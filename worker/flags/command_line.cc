@@ -8,6 +8,7 @@
 #include <CLI/CLI.hpp>
 
 #include "worker/base/status.h"
+#include "worker/flags/read_launch.h"
 #include "worker/flags/version_report.h"
 #include "worker/flags/words.h"
 

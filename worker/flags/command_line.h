@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "worker/flags/flag.h"
 #include "worker/flags/launch.h"
 
 namespace CLI {

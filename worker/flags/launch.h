@@ -1,13 +1,12 @@
-// From a command line, its --config file and the environment to the options of a job.
+// The options of a job, with what is known of how the user gave them.
 #pragma once
 
-#include <functional>
 #include <string>
 #include <vector>
 
 #include <absl/status/status.h>
 
-#include "worker/flags/flag.h"
+#include "worker/flags/job_options.h"
 
 namespace lockstep {
 
@@ -26,14 +25,6 @@ struct Launch {
   };
   std::vector<Alias> aliases;
 };
-
-// As getenv.
-using Environment = std::function<const char*(const char* name)>;
-
-// Fills `launch`, whose options `flags` must set. The command line wins over the file, and the file
-// over the variables; a value that loses is not even read.
-absl::Status ReadLaunch(std::vector<Setting> command_line, const Environment& environment,
-                        const Flags& flags, Scope scope, Launch& launch);
 
 // Sets the variables by which this process and its workers get the hub's options, the keys, and
 // the values of -x.
