@@ -15,6 +15,7 @@
 #include "worker/base/console.h"
 #include "worker/base/sizes.h"
 #include "worker/base/status.h"
+#include "worker/base/table.h"
 #include "worker/plan/gpu_cards.h"
 #include "worker/plan/ledger_table.h"
 #include "worker/plan/quantization_choice.h"

@@ -1,6 +1,6 @@
 lockstep_library(base
   SOURCES address.cc arena.cc console.cc file.cc heap.cc huge_pages.cc json.cc logging.cc random.cc
-          sizes.cc thread_pool.cc
+          sizes.cc table.cc thread_pool.cc
   PUBLIC absl::flat_hash_map absl::flat_hash_set absl::status absl::statusor absl::str_format
          absl::strings absl::synchronization absl::time nlohmann_json::nlohmann_json
          glog::glog Threads::Threads)

@@ -5,11 +5,11 @@
 #include <cmath>
 #include <utility>
 
-#include <absl/strings/ascii.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 
 #include "worker/base/sizes.h"
+#include "worker/base/table.h"
 #include "worker/plan/quantization_choice.h"
 
 namespace lockstep {
@@ -71,23 +71,6 @@ std::string Bar(const Ledger& ledger, int64_t committed_bytes, int64_t full_widt
 }
 
 }  // namespace
-
-std::vector<std::string> AlignTable(const std::vector<TableRow>& rows) {
-  std::vector<std::string> lines(rows.size());
-  for (size_t column = 0; column < rows[0].size(); ++column) {
-    int width = 0;
-    for (const TableRow& row : std::span(rows).subspan(1)) {
-      width = std::max<int>(width, std::ssize(row[column]));
-    }
-    if (width == 0) continue;
-    width = std::max<int>(width, std::ssize(rows[0][column])) + (column == 0 ? 0 : 2);
-    for (size_t i = 0; i < rows.size(); ++i) {
-      absl::StrAppendFormat(&lines[i], "%*s", width, rows[i][column]);
-    }
-  }
-  for (std::string& line : lines) absl::StripTrailingAsciiWhitespace(&line);
-  return lines;
-}
 
 std::vector<std::string> LedgerTable(std::span<const Ledger> planned,
                                      std::span<const MeasuredMemory> measured) {

@@ -9,11 +9,6 @@
 
 namespace lockstep {
 
-using TableRow = std::vector<std::string>;
-
-// Aligns cells to the right, and leaves out a column that has only its heading.
-std::vector<std::string> AlignTable(const std::vector<TableRow>& rows);
-
 // A row and a bar for each rank. `measured` is by rank too, or empty before there is a server.
 std::vector<std::string> LedgerTable(std::span<const Ledger> planned,
                                      std::span<const MeasuredMemory> measured);

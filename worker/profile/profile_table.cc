@@ -7,7 +7,7 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 
-#include "worker/plan/ledger_table.h"
+#include "worker/base/table.h"
 
 namespace lockstep {
 namespace {
