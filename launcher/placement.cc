@@ -9,6 +9,7 @@
 #include "worker/base/status.h"
 #include "worker/checkpoint/checkpoint.h"
 #include "worker/cluster/host.h"
+#include "worker/plan/job_checks.h"
 
 namespace lockstep {
 namespace {

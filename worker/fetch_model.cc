@@ -4,7 +4,7 @@
 #include "worker/checkpoint/binary_file.h"
 #include "worker/checkpoint/hub/hub.h"
 #include "worker/checkpoint/model_config.h"
-#include "worker/plan/job_plan.h"
+#include "worker/plan/job_checks.h"
 #include "worker/text/tokenizer_folder.h"
 
 namespace lockstep {

@@ -11,6 +11,7 @@
 #include "worker/plan/bisect.h"
 #include "worker/plan/cpu_workspace.h"
 #include "worker/plan/cuda_workspace.h"
+#include "worker/plan/job_checks.h"
 #include "worker/plan/quantization_choice.h"
 
 namespace lockstep {

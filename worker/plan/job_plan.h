@@ -60,11 +60,7 @@ struct JobPlan {
   int LogitsWidth() const;
 };
 
-// Refuses flags that contradict each other.
-absl::Status CheckOptions(const EngineOptions& options);
-
-// Refuses those, and what no amount of memory would make possible.
-absl::Status CheckJob(const ModelConfig& config, const EngineOptions& options, int num_ranks);
+// These two are in planner.cc.
 
 // The plan of DraftJob. If that does not fit, fails with kOutOfRange, and says what would.
 absl::StatusOr<JobPlan> PlanJob(const ModelConfig& config, const EngineOptions& options,
