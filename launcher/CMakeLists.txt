@@ -9,7 +9,7 @@ add_executable(lockstep
   run.cc supervisor.cc)
 target_link_libraries(lockstep
   PRIVATE CLI11::CLI11 lockstep::batch lockstep::client lockstep::diagnosis lockstep::job_options
-          lockstep::launch lockstep::model lockstep::transfers ${CMAKE_DL_LIBS})
+          lockstep::launch lockstep::plan lockstep::transfers ${CMAKE_DL_LIBS})
 # CLI11 runs once, and takes long to optimize.
 set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)
 add_dependencies(lockstep lockstep-worker)

@@ -168,8 +168,9 @@ TEST_F(RequestPathTest, DecodingRefusesUnknownIdsAndTooMuchText) {
 
 TEST_F(RequestPathTest, EachTokenHasAChunkEvenWithoutText) {
   Transcriber transcriber = TranscriberFor({.stop = {"ab!"}});
-  EXPECT_THAT(Texts(transcriber.Push(Output(Ids("éabc")))), ElementsAre("", "é", "", "", "abc"));
-  EXPECT_FALSE(transcriber.ended());
+  const std::vector<AnswerChunk> chunks = transcriber.Push(Output(Ids("éabc")));
+  ASSERT_THAT(Texts(chunks), ElementsAre("", "é", "", "", "abc"));
+  EXPECT_FALSE(chunks.back().ending);
 }
 
 TEST_F(RequestPathTest, AStopStringEndsInsideATokenAndDropsTheRest) {

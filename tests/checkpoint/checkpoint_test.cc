@@ -15,6 +15,7 @@
 #include "tests/checkpoint/model_copy.h"
 #include "tests/checkpoint/support.h"
 #include "tests/support/files.h"
+#include "tests/support/tensors.h"
 #include "worker/checkpoint/generation_config.h"
 #include "worker/checkpoint/safetensors.h"
 
@@ -113,8 +114,8 @@ TEST_P(FixtureModelTest, ComesWithItsReference) {
   const fs::path folder = Fixture("models") / GetParam();
   ASSERT_OK_AND_ASSIGN(const auto file, SafetensorsFile::Open(folder / "reference.safetensors"));
   EXPECT_EQ(
-      file.ReadAll<float>("logits").value().size(),
-      file.ReadAll<int32_t>("token_ids").value().size() * ReadModelConfig(folder)->vocab_size);
+      ReadTensor<float>(file, "logits").value().size(),
+      ReadTensor<int32_t>(file, "token_ids").value().size() * ReadModelConfig(folder)->vocab_size);
   EXPECT_THAT(ReadGenerationConfig(folder)->eos_token_ids, ElementsAre(2, 4));
 }
 

@@ -34,6 +34,16 @@ absl::StatusOr<ModelConfig> Read(absl::string_view model_type, absl::string_view
   return ReadText(absl::StrCat(R"({"model_type": ")", model_type, "\", ", members, "}"));
 }
 
+int64_t CountParameters(const ModelConfig& model) {
+  int64_t count = 0;
+  for (const TensorSpec& spec : model.tensors) {
+    const int64_t weights = int64_t{model.Extent(spec.rows)} * model.Extent(spec.columns);
+    const int biases = spec.has_bias ? model.Extent(spec.outputs()) : 0;
+    count += (weights + biases) * (spec.in_each_layer() ? model.num_layers() : 1);
+  }
+  return count;
+}
+
 // The configs that resolved.jsonl describes, by name.
 Json FixtureConfigs() {
   Json configs = ReadJsonObject(Fixture("configs/variants.json")).value();
@@ -54,7 +64,7 @@ TEST(ModelConfigTest, ResolvesConfigsAsTransformersDoes) {
     const std::string name = expected["name"];
     SCOPED_TRACE(name);
     ASSERT_OK_AND_ASSIGN(const ModelConfig model, ReadText(ToJsonLine(configs[name])));
-    EXPECT_EQ(model.CountParameters(), expected["parameters"].get<int64_t>());
+    EXPECT_EQ(CountParameters(model), expected["parameters"].get<int64_t>());
     EXPECT_EQ(model.num_heads, expected["num_heads"].get<int>());
     EXPECT_EQ(model.num_kv_heads, expected["num_kv_heads"].get<int>());
     EXPECT_EQ(model.head_dim, expected["head_dim"].get<int>());
@@ -84,7 +94,7 @@ TEST(ModelConfigTest, CountsThePublishedParameters) {
   for (const auto& [name, parameters] :
        {std::pair("gemma-3-27b-it", 27'009'346'304), std::pair("llama-3.1-8b", 8'030'261'248),
         std::pair("codellama-13b-awq", 13'016'028'160), std::pair("opt defaults", 125'239'296L)}) {
-    EXPECT_EQ(ReadText(ToJsonLine(configs[name])).value().CountParameters(), parameters) << name;
+    EXPECT_EQ(CountParameters(ReadText(ToJsonLine(configs[name])).value()), parameters) << name;
   }
 
   const struct {
@@ -112,7 +122,7 @@ TEST(ModelConfigTest, CountsThePublishedParameters) {
                          {"intermediate_size", model.ffn},
                          {"vocab_size", model.vocab},
                          {"tie_word_embeddings", model.tied}};
-    EXPECT_EQ(ReadText(ToJsonLine(config)).value().CountParameters(), model.parameters);
+    EXPECT_EQ(CountParameters(ReadText(ToJsonLine(config)).value()), model.parameters);
   }
 }
 
@@ -275,7 +285,7 @@ TEST(ModelConfigTest, AMutatedConfigIsRefusedOrConsistent) {
     ++num_accepted;
     ASSERT_EQ(model->num_heads % model->num_kv_heads, 0);
     ASSERT_GT(model->max_positions, 0);
-    ASSERT_GT(model->CountParameters(), 0);
+    ASSERT_GT(CountParameters(*model), 0);
     ASSERT_EQ(model->window > 0, std::ranges::count(model->layers, LayerKind::kSliding) > 0);
     for (const Rope& rope : model->rope) {
       ASSERT_EQ(rope.frequencies.size() * 2, model->head_dim);

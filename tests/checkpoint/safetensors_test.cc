@@ -5,6 +5,7 @@
 
 #include "tests/checkpoint/support.h"
 #include "tests/support/files.h"
+#include "tests/support/tensors.h"
 
 namespace lockstep {
 namespace {
@@ -36,11 +37,9 @@ TEST_F(SafetensorsTest, ReadsWhatTheFormatAllows) {
   ASSERT_OK_AND_ASSIGN(const SafetensorsFile file, Open(SafetensorsBytes(kHeader, kData)));
   EXPECT_EQ(file.tensors().size(), 4);
   EXPECT_THAT(file.Find("floats")->shape, ElementsAre(1, 2));
-  EXPECT_THAT(file.ReadAll<float>("floats").value(), ElementsAre(1, -2.5));
-  EXPECT_THAT(file.ReadAll<int32_t>("scalar").value(), ElementsAre(-2));
-  EXPECT_THAT(file.ReadAll<float>("empty").value(), IsEmpty());
-  EXPECT_THAT(file.ReadAll<float>("scalar"), IsRefusedWith("has no F32 tensor scalar"));
-  EXPECT_THAT(file.ReadAll<float>("other"), IsRefusedWith("has no F32 tensor other"));
+  EXPECT_THAT(ReadTensor<float>(file, "floats").value(), ElementsAre(1, -2.5));
+  EXPECT_THAT(ReadTensor<int32_t>(file, "scalar").value(), ElementsAre(-2));
+  EXPECT_THAT(ReadTensor<float>(file, "empty").value(), IsEmpty());
 }
 
 TEST_F(SafetensorsTest, RefusesBadHeaders) {
@@ -93,7 +92,8 @@ TEST_F(SafetensorsTest, NoticesEveryTruncation) {
 TEST_F(SafetensorsTest, ReportsAFileThatShrinksWhileOpen) {
   ASSERT_OK_AND_ASSIGN(const SafetensorsFile file, Open(SafetensorsBytes(kHeader, kData)));
   std::filesystem::resize_file(file.path(), file.Find("floats")->file_offset + 4);
-  EXPECT_THAT(file.ReadAll<float>("floats"), FailsWith(absl::StatusCode::kDataLoss, "truncated"));
+  EXPECT_THAT(ReadTensor<float>(file, "floats"),
+              FailsWith(absl::StatusCode::kDataLoss, "truncated"));
 }
 
 std::string Mutate(std::string text, std::mt19937& random) {

@@ -6,6 +6,7 @@
 #include <glog/logging.h>
 
 #include "kernels/packed_matrix.h"
+#include "tests/support/tensors.h"
 #include "worker/checkpoint/safetensors.h"
 
 namespace lockstep {
@@ -46,7 +47,7 @@ double Errors::largest() const {
 
 RecordedLogits::RecordedLogits(const std::filesystem::path& folder) {
   const SafetensorsFile file = SafetensorsFile::Open(folder / "reference.safetensors").value();
-  tokens_ = file.ReadAll<TokenId>("token_ids").value();
+  tokens_ = ReadTensor<TokenId>(file, "token_ids").value();
   exact_ = ReadLogprobs(file, "logits", DType::kFloat32);
   in_bfloat16_ = ReadLogprobs(file, "bfloat16_logits", DType::kBFloat16);
 }

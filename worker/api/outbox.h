@@ -90,7 +90,7 @@ class Outbox {
     kWholeBacklog,
   };
 
-  Outbox(OutputBudget& budget, Owner& owner, Writes writes = Writes::kOneMessage);
+  Outbox(OutputBudget& budget, Owner& owner, Writes writes);
   Outbox(const Outbox&) = delete;
   Outbox& operator=(const Outbox&) = delete;
   ~Outbox();

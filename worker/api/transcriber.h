@@ -48,8 +48,6 @@ class Transcriber {
   // Whether a token may end the answer without the engine knowing.
   bool may_stop() const { return detokenizer_ != nullptr && detokenizer_->has_stop_strings(); }
 
-  bool ended() const { return ended_; }
-
  private:
   void End(Ending::Reason reason, AnswerChunk& chunk);
 

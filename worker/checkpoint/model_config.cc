@@ -259,16 +259,6 @@ void ModelConfig::set_format(Role role, int layer, const TensorFormat& format) {
   formats[layer][static_cast<int>(role)] = format;
 }
 
-int64_t ModelConfig::CountParameters() const {
-  int64_t count = 0;
-  for (const TensorSpec& spec : tensors) {
-    const int64_t weights = int64_t{Extent(spec.rows)} * Extent(spec.columns);
-    const int biases = spec.has_bias ? Extent(spec.outputs()) : 0;
-    count += (weights + biases) * (spec.in_each_layer() ? num_layers() : 1);
-  }
-  return count;
-}
-
 absl::StatusOr<ModelConfig> ReadModelConfig(const std::filesystem::path& folder) {
   ASSIGN_OR_RETURN(const ConfigReader top, ConfigReader::Open(folder / "config.json"));
   ASSIGN_OR_RETURN(const Family* family, ReadFamily(top));

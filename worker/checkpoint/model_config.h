@@ -138,7 +138,6 @@ struct ModelConfig {
   float ScoreScale(int layer) const;
   int Extent(Axis axis) const;
   const TensorSpec* Find(Role role) const;  // Null if the model has none.
-  int64_t CountParameters() const;
 };
 
 // Reads `folder`/config.json and any older quantization config beside it, but no weights.

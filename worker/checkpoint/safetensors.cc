@@ -9,6 +9,7 @@
 #include <simdjson.h>
 
 #include "worker/base/quote.h"
+#include "worker/base/status.h"
 
 namespace lockstep {
 namespace {

@@ -80,7 +80,7 @@ class World {
 
  private:
   std::atomic<Lifeline*> lifeline_ = nullptr;
-  Pulse& pulse_ = process_pulse;
+  Pulse& pulse_ = process_pulse;  // Bound here, since the CUDA module would name its own copy.
 };
 
 // A world of one.

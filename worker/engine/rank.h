@@ -57,7 +57,7 @@ class Rank {
   void TendProfile(absl::Time now);
   Stopwatch* host_stopwatch() { return profiler_ ? &stopwatch_ : nullptr; }
 
-  // By rank, once the followers have been dismissed. Empty without --profile.
+  // For tests. By rank, once the followers have been dismissed. Empty without --profile.
   const std::vector<Profile>& profiles() const { return profiles_; }
 
   // On the others: runs rank 0's steps until it dismisses them.

@@ -1,6 +1,5 @@
 #include "worker/flags/words.h"
 
-#include <algorithm>
 #include <optional>
 #include <utility>
 

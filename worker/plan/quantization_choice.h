@@ -1,7 +1,6 @@
 // What --quantization, --quantize and --head-quantization ask of a model.
 #pragma once
 
-#include <array>
 #include <span>
 #include <string>
 

@@ -1,6 +1,5 @@
 #include "worker/scheduler/request.h"
 
-#include <cmath>
 #include <limits>
 #include <span>
 

@@ -312,6 +312,7 @@ EngineLoad Scheduler::load() const {
   load.num_running = static_cast<int>(running_.size());
   load.num_waiting = static_cast<int>(waiting_.size());
   load.num_kv_pages = ceiling_pages_;
+  // The simulation audits this. The engine reports the ranks' own count in its place.
   load.num_kv_pages_committed = cache_.blocks().capacity();
   load.num_kv_pages_used = cache_.blocks().num_live();
   load.num_kv_pages_cached = cache_.blocks().num_cached();

@@ -14,7 +14,6 @@
 
 #include "worker/base/quote.h"
 #include "worker/base/status.h"
-#include "worker/text/vocabulary.h"
 
 namespace lockstep {
 

@@ -15,7 +15,6 @@
 #include "worker/base/file.h"
 #include "worker/base/quote.h"
 #include "worker/base/status.h"
-#include "worker/checkpoint/hub/names.h"
 
 namespace lockstep::hub {
 namespace {

@@ -1,8 +1,6 @@
 // Ids, revisions, hashes and file names become paths in the cache, so each is checked on arrival.
 #pragma once
 
-#include <string>
-
 #include <absl/strings/string_view.h>
 
 namespace lockstep::hub {

@@ -8,7 +8,6 @@
 #include "worker/text/jinja/builtins.h"
 #include "worker/text/jinja/error.h"
 #include "worker/text/jinja/format.h"
-#include "worker/text/jinja/operators.h"
 #include "worker/text/jinja/print.h"
 #include "worker/text/jinja/unicode.h"
 
