@@ -332,7 +332,7 @@ TEST_F(HttpTest, AStalledUploadMakesWayForOthers) {
   RawHttpClient stalled = Connect();
   stalled.Send(PostHead("/echo", 40'000) + std::string(39'999, 'a'));
   EXPECT_TRUE(Eventually([&] { return queued_bytes() > 40'000; }));
-  Charge other(rpc_->queue(), 0);
+  Charge other(rpc_->queue_budget(), 0);
   EXPECT_TRUE(Eventually([&] { return other.Resize(70'000).ok(); }));
   EXPECT_THAT(stalled.ReadAnswer(), Answers(408, "while others waited"));
 }

@@ -134,7 +134,7 @@ class ToyTransportsTest : public testing::Test {
     if (http_) std::exchange(http_, nullptr)->Close();
     if (!rpc_) return;
     rpc_->Close();
-    EXPECT_EQ(rpc_->queue()->used_bytes(), 0);
+    EXPECT_EQ(rpc_->queue_budget()->used_bytes(), 0);
     EXPECT_EQ(rpc_->output().used_bytes(), 0);
     rpc_.reset();
   }
@@ -185,7 +185,7 @@ class ToyTransportsTest : public testing::Test {
     return true;
   }
 
-  int64_t queued_bytes() const { return rpc_->queue()->used_bytes(); }
+  int64_t queued_bytes() const { return rpc_->queue_budget()->used_bytes(); }
 
   // For Start.
   ListenOptions options_{.grpc_port = 0, .http_port = 0};

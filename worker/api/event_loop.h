@@ -21,7 +21,7 @@ class EventLoop {
   // the thread. This blocks while the thread, which waits for no client, is far behind.
   virtual void PostOutput(std::function<void()> task, int64_t bytes, bool urgent) = 0;
 
-  virtual const std::shared_ptr<QueueBudget>& queue() const = 0;
+  virtual const std::shared_ptr<QueueBudget>& queue_budget() const = 0;
 
   // The rest is for the loop's thread.
 

@@ -131,13 +131,13 @@ Setter PrecisionOf(Precision& field) {
 }
 
 Setter LoadFormatOf(LoadFormat& field) {
-  std::vector<Choice<LoadFormat>> choices = {{"auto", LoadFormat::kSafetensors},
-                                             {"safetensors", LoadFormat::kSafetensors},
+  std::vector<Choice<LoadFormat>> choices = {{"auto", LoadFormat::kFiles},
+                                             {"safetensors", LoadFormat::kFiles},
                                              {"dummy", LoadFormat::kDummy}};
   for (const char* word :
        {"hf", "pt", "bitsandbytes", "mistral", "fastsafetensors", "runai_streamer"}) {
-    choices.push_back({word, LoadFormat::kSafetensors,
-                       "taken as auto; the weights are read from transformers' files"});
+    choices.push_back(
+        {word, LoadFormat::kFiles, "taken as auto; the weights are read from transformers' files"});
   }
   return OneOf(field, std::move(choices));
 }

@@ -76,7 +76,7 @@ struct Setting {
 
   const Flag* flag;
   Source source;
-  std::string origin;  // What messages call it: "--num-shard", "NUM_SHARD", "port in a.yaml".
+  std::string origin;  // What messages call it: "--num-shard", "NUM_SHARD", "a.yaml:3: port".
   std::vector<std::string> values;
   std::string member;  // Of an object, if `values` is not the whole of it.
   bool negated = false;

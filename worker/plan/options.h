@@ -17,7 +17,7 @@ enum class Precision : uint8_t {
   kFloat32,   // Nothing is rounded. A CPU keeps weights as stored, since widening them is exact.
 };
 
-enum class LoadFormat : uint8_t { kSafetensors, kDummy };
+enum class LoadFormat : uint8_t { kFiles, kDummy };
 
 enum class KvPolicy : uint8_t {
   kElastic,  // Between a floor and a ceiling, following the load.
@@ -53,7 +53,7 @@ inline constexpr double kDefaultUtilization = 0.92;
 struct EngineOptions {
   Device device = Device::kAuto;
   Precision precision = Precision::kAuto;
-  LoadFormat load_format = LoadFormat::kSafetensors;
+  LoadFormat load_format = LoadFormat::kFiles;
   const QuantizationWord* quantization = nullptr;
   const QuantizationWord* quantize = nullptr;
   std::optional<Codes> head_quantization;
@@ -77,7 +77,7 @@ struct EngineOptions {
   bool enable_prefix_caching = true;
 
   bool enforce_eager = false;             // No CUDA graphs.
-  int distributed_timeout_seconds = 120;  // For each phase of starting NCCL.
+  int distributed_timeout_seconds = 120;  // For a stall in start-up, or a phase of connecting GPUs.
   bool profile = false;                   // Each rank says where its time went.
 };
 

@@ -60,7 +60,7 @@ struct RequestUpdate {
   RequestId id = 0;
   std::vector<ScoredToken> prompt;  // The next scored tokens; the prompt's first has no score.
   std::vector<ScoredToken> output;
-  int num_cached_tokens = 0;  // Of the prompt, from the prefix cache. The same in every update.
+  int num_cached_tokens = 0;  // Of the prompt, from the prefix cache. An error may leave it 0.
   std::optional<FinishReason> finish;
   absl::Status error;  // With kError.
 

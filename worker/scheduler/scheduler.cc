@@ -43,7 +43,7 @@ bool Scheduler::Remove(RequestId id) {
 
 bool Scheduler::Plan(StepPlan& plan, std::vector<RequestUpdate>& updates) {
   plan.Clear();
-  Draft draft = {plan, updates};
+  StepDraft draft = {plan, updates};
   if (AwaitsTokens()) return false;
   if (in_flight_.empty() && WouldGuess()) {
     draft.num_guesses_left = limits_.max_num_tokens - static_cast<int>(running_.size());
@@ -65,7 +65,7 @@ bool Scheduler::AwaitsTokens() const {
 }
 
 // Returns false if any of them was short of pages, since then there are none for a newcomer.
-bool Scheduler::AdvanceRunning(Draft& draft) {
+bool Scheduler::AdvanceRunning(StepDraft& draft) {
   // Steps run in order, so one whose last step is in flight has no more need of its pages.
   for (const auto& [id, sequence] : running_) {
     if (sequence.fully_planned) cache_.Release(sequence.slot);
@@ -95,7 +95,7 @@ bool Scheduler::AdvanceRunning(Draft& draft) {
 
 // Admits a sequence only if the cache can take all that it must compute: a prefill that is
 // preempted halfway is wasted. Returns false if the queue has not moved.
-bool Scheduler::AdmitOldest(Draft& draft) {
+bool Scheduler::AdmitOldest(StepDraft& draft) {
   if (waiting_.empty() || slots_.num_free() == 0) return false;
   Sequence& sequence = waiting_.begin()->second;
   if (sequence.num_steps_in_flight > 0) return false;  // It needs the values of its last samples.
@@ -135,7 +135,7 @@ bool Scheduler::AdmitOldest(Draft& draft) {
 }
 
 // Adds as much of a sequence as the step has room for. Returns false if that needs more pages.
-bool Scheduler::Advance(Queue::value_type& entry, Draft& draft) {
+bool Scheduler::Advance(Queue::value_type& entry, StepDraft& draft) {
   auto& [id, sequence] = entry;
   const Chunk chunk = {sequence.slot, sequence.NextPositions(RowsLeft(draft))};
   const bool decodes = sequence.decodes();
@@ -173,7 +173,7 @@ bool Scheduler::WouldGuess() const {
 
 // Returns how many guesses follow `chunk`, which is covered already. They take a new block only if
 // that leaves one for every running sequence.
-int Scheduler::CoverGuesses(const Sequence& sequence, const Chunk& chunk, Draft& draft) {
+int Scheduler::CoverGuesses(const Sequence& sequence, const Chunk& chunk, StepDraft& draft) {
   static_assert(Speculation::kMaxTokens <= kBlockTokens, "NumPagesAhead looks one block ahead");
   if (draft.num_guesses_left == 0) return 0;
   const int most = std::min(speculation_.max_tokens, draft.num_guesses_left);
@@ -233,7 +233,7 @@ void Scheduler::PreemptYoungest(StepPlan& plan) {
   waiting_.insert(waiting_.begin(), std::move(node));
 }
 
-void Scheduler::EndForLackOfMemory(const Queue::value_type& entry, Draft& draft) {
+void Scheduler::EndForLackOfMemory(const Queue::value_type& entry, StepDraft& draft) {
   const auto& [id, sequence] = entry;
   // `lockstep batch` retries on the word "later".
   draft.updates.push_back(

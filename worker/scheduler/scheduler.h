@@ -92,7 +92,7 @@ class Scheduler {
   };
 
   // A step that is being planned.
-  struct Draft {
+  struct StepDraft {
     StepPlan& plan;
     std::vector<RequestUpdate>& updates;
     Step step;
@@ -100,21 +100,23 @@ class Scheduler {
     int num_guesses_left = 0;
   };
 
-  bool AdvanceRunning(Draft& draft);
-  bool AdmitOldest(Draft& draft);
-  bool Advance(Queue::value_type& entry, Draft& draft);
+  bool AdvanceRunning(StepDraft& draft);
+  bool AdmitOldest(StepDraft& draft);
+  bool Advance(Queue::value_type& entry, StepDraft& draft);
   bool WouldGuess() const;
   float GuessPrice() const { return meter_.costs().Price(static_cast<int>(running_.size())); }
-  int CoverGuesses(const Sequence& sequence, const Chunk& chunk, Draft& draft);
+  int CoverGuesses(const Sequence& sequence, const Chunk& chunk, StepDraft& draft);
   void SettleGuesses(Sequence& sequence, int num_guessed, int num_accepted);
   void StartOver(Sequence& sequence);
   void UpdateLookup(Sequence& sequence) const;
   void PreemptYoungest(StepPlan& plan);
-  void EndForLackOfMemory(const Queue::value_type& entry, Draft& draft);
+  void EndForLackOfMemory(const Queue::value_type& entry, StepDraft& draft);
   void ReleaseSlot(Sequence& sequence);
   Range PositionsLeft(Sequence& sequence) const;
   int NumPagesAhead(const Sequence& sequence) const;
-  int RowsLeft(const Draft& draft) const { return limits_.max_num_tokens - draft.plan.num_rows(); }
+  int RowsLeft(const StepDraft& draft) const {
+    return limits_.max_num_tokens - draft.plan.num_rows();
+  }
 
   const StepLimits limits_;
   const int ceiling_pages_;

@@ -74,8 +74,8 @@ class Transport final : public RpcTransport {
             const ListenOptions& options, Patience patience, std::vector<RpcService> services)
       : keys_(options.api_keys),
         max_request_bytes_(options.max_request_bytes),
-        uploads_(queued_, max_request_bytes_, patience),
-        probe_uploads_(queued_, max_request_bytes_, patience),
+        uploads_(queue_budget_, max_request_bytes_, patience),
+        probe_uploads_(queue_budget_, max_request_bytes_, patience),
         output_(0, patience) {
     SetCaps(kCapsWhileLoading);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
@@ -93,16 +93,16 @@ class Transport final : public RpcTransport {
     for (RpcService& service : services) {
       builder.RegisterService(&services_.emplace_back(std::move(service)));
     }
-    queue_ = builder.AddCompletionQueue();
+    completion_queue_ = builder.AddCompletionQueue();
     server_ = builder.BuildAndStart();
   }
 
   ~Transport() override {
     if (server_ != nullptr) server_->Shutdown(std::chrono::system_clock::now());
-    queue_->Shutdown();
+    completion_queue_->Shutdown();
     void* tag = nullptr;
     bool ok = false;
-    while (queue_->Next(&tag, &ok)) CHECK_EQ(tag, &alarm_);
+    while (completion_queue_->Next(&tag, &ok)) CHECK_EQ(tag, &alarm_);
   }
 
   bool listening() const { return server_ != nullptr; }
@@ -122,14 +122,14 @@ class Transport final : public RpcTransport {
   }
 
   void SetCaps(const RequestCaps& caps) override {
-    queued_->set_cap_bytes(caps.queued_bytes);
+    queue_budget_->set_cap_bytes(caps.queued_bytes);
     output_.set_cap_bytes(caps.unsent_bytes - 2 * TaskQueue::kMaxOutputBytes);
     // Near this, gRPC frees its connections' read buffers. Past it, it ends calls at random: a last
     // resort, but it buffers a whole message before it looks at the size, even one of gigabytes.
     quota_.Resize(caps.queued_bytes + max_request_bytes_);
   }
 
-  const std::shared_ptr<QueueBudget>& queue() const override { return queued_; }
+  const std::shared_ptr<QueueBudget>& queue_budget() const override { return queue_budget_; }
   OutputBudget& output() override { return output_; }
 
   void Post(std::function<void()> task) override {
@@ -144,7 +144,7 @@ class Transport final : public RpcTransport {
 
  private:
   // Any later time would go through gRPC's timer thread.
-  void Wake() { alarm_.Set(queue_.get(), gpr_inf_past(GPR_CLOCK_MONOTONIC), &alarm_); }
+  void Wake() { alarm_.Set(completion_queue_.get(), gpr_inf_past(GPR_CLOCK_MONOTONIC), &alarm_); }
 
   void Run() {
     pthread_setname_np(pthread_self(), "api-grpc");
@@ -154,7 +154,7 @@ class Transport final : public RpcTransport {
     while (!closing_ || !completions_.empty()) {
       void* tag = nullptr;
       bool ok = false;
-      CHECK(queue_->Next(&tag, &ok));
+      CHECK(completion_queue_->Next(&tag, &ok));
       if (tag == &alarm_) {
         CatchUpOnWrites();
         RunTasks();
@@ -170,7 +170,7 @@ class Transport final : public RpcTransport {
     void* tag = nullptr;
     bool ok = false;
     for (int64_t left = output_.num_backlog_messages(); left > 0; --left) {
-      if (queue_->AsyncNext(&tag, &ok, gpr_inf_past(GPR_CLOCK_MONOTONIC)) !=
+      if (completion_queue_->AsyncNext(&tag, &ok, gpr_inf_past(GPR_CLOCK_MONOTONIC)) !=
           grpc::CompletionQueue::GOT_EVENT)
         return;
       completions_.Take(tag)(ok);
@@ -194,7 +194,7 @@ class Transport final : public RpcTransport {
     const bool awaits_clients =
         output_.is_writing() || !uploads_.empty() || !probe_uploads_.empty();
     if (!awaits_clients || closing_ || std::exchange(sweep_set_, true)) return;
-    sweep_alarm_.Set(queue_.get(),
+    sweep_alarm_.Set(completion_queue_.get(),
                      std::chrono::system_clock::now() + absl::ToChronoMilliseconds(kSweepInterval),
                      completions_.Expect([this](bool) { Sweep(); }));
   }
@@ -204,7 +204,7 @@ class Transport final : public RpcTransport {
     const absl::Time now = SteadyNow();
     uploads_.Sweep(now);
     probe_uploads_.Sweep(now);
-    const int64_t before = std::exchange(num_shortages_, queued_->num_shortages());
+    const int64_t before = std::exchange(num_shortages_, queue_budget_->num_shortages());
     output_.Sweep(now, /*queue_is_short=*/num_shortages_ > before);
   }
 
@@ -223,14 +223,14 @@ class Transport final : public RpcTransport {
         return;
       }
       AwaitCall(service, index);
-      call->Arrive(keys_, queued_);
+      call->Arrive(keys_, queue_budget_);
     });
-    service.Request(index, *call, queue_.get(), arrived);
+    service.Request(index, *call, completion_queue_.get(), arrived);
   }
 
   grpc::ResourceQuota quota_;
   std::list<RawService> services_;
-  std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  std::unique_ptr<grpc::ServerCompletionQueue> completion_queue_;
   std::unique_ptr<grpc::Server> server_;
   int port_ = 0;
   std::thread thread_;
@@ -238,7 +238,7 @@ class Transport final : public RpcTransport {
   // Only `thread_` uses these.
   const ApiKeys keys_;
   const int64_t max_request_bytes_;
-  const std::shared_ptr<QueueBudget> queued_ = std::make_shared<QueueBudget>(0);
+  const std::shared_ptr<QueueBudget> queue_budget_ = std::make_shared<QueueBudget>(0);
   UploadGate uploads_;
   UploadGate probe_uploads_;
   OutputBudget output_;

@@ -82,7 +82,7 @@ class Transport final : public HttpTransport {
                                              mailbox->Put({std::move(parts)});
                                            })),
         listeners_(std::move(listeners.sockets)),
-        context_{router, loop.queue(), std::move(tls), patience, max_connections} {
+        context_{router, loop.queue_budget(), std::move(tls), patience, max_connections} {
     PCHECK(Watch(mailbox_->fd(), EPOLLIN, kMailbox));
     for (const UniqueFd& listener : listeners_) PCHECK(Watch(listener.get(), EPOLLIN, kListener));
   }
