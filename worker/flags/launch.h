@@ -1,6 +1,7 @@
 // The options of a job, with what is known of how the user gave them.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -25,6 +26,9 @@ struct Launch {
   };
   std::vector<Alias> aliases;
 };
+
+// As getenv.
+using Environment = std::function<const char*(const char* name)>;
 
 // Sets the variables by which this process and its workers get the hub's options, the keys, and
 // the values of -x.

@@ -1,7 +1,6 @@
 // From a command line, its --config file and the environment to the options of a job.
 #pragma once
 
-#include <functional>
 #include <vector>
 
 #include <absl/status/status.h>
@@ -10,9 +9,6 @@
 #include "worker/flags/launch.h"
 
 namespace lockstep {
-
-// As getenv.
-using Environment = std::function<const char*(const char* name)>;
 
 // Fills `launch`, whose options `flags` must set. The command line wins over the file, and the file
 // over the variables; a value that loses is not even read.
