@@ -15,6 +15,7 @@
 #include <grpcpp/security/credentials.h>
 
 #include "lockstep/v1/generate.grpc.pb.h"
+#include "worker/base/grpc_logs.h"
 #include "worker/base/status.h"
 
 namespace lockstep {
@@ -225,8 +226,7 @@ absl::StatusOr<std::unique_ptr<Client>> Client::Create(const ServerAccess& serve
     return InvalidArgument("the server's address \"", absl::CHexEscape(server.address),
                            "\" is not HOST:PORT, such as 127.0.0.1:50051 or [::1]:50051");
   }
-  // Whatever matters comes back as a status.
-  gpr_set_log_function([](gpr_log_func_args* entry) { VLOG(1) << "gRPC: " << entry->message; });
+  SilenceGrpc();
   ASSIGN_OR_RETURN(const Credentials credentials, ChooseCredentials(server));
   return std::make_unique<GrpcClient>(server, credentials);
 }

@@ -82,7 +82,8 @@ void NameHosts(Invocation& command, const Layout& layout) {
 // Of whatever job the launcher is itself a task of, the rank must see no more than Slurm's id.
 Invocation Directly(const Words& program) {
   Invocation command = {.words = program, .is_rank = true};
-  Unset(command, {"SLURM_", "PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_", "OMPI_MCA_orte_jobfam_"});
+  Unset(command, {"SLURM_", "PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_", "OMPI_MCA_orte_jobfam_",
+                  "PRTE_LAUNCHED"});
   command.variables.erase("SLURM_JOB_ID");
   return command;
 }

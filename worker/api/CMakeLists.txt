@@ -14,7 +14,7 @@ lockstep_library(transport
   SOURCES grpc/call.cc grpc/transport.cc grpc/upload_gate.cc http/calls.cc http/connection.cc
           http/socket.cc http/transport.cc listen_address.cc outbox.cc task_queue.cc tls.cc
   PUBLIC lockstep::http_requests
-  PRIVATE OpenSSL::SSL lockstep::proto ${GRPC_REFLECTION})
+  PRIVATE OpenSSL::SSL lockstep::grpc_logs lockstep::proto ${GRPC_REFLECTION})
 
 lockstep_library(api
   SOURCES generation.cc grpc/generate.cc grpc/health.cc grpc/reply.cc grpc/request.cc

@@ -5,6 +5,8 @@ lockstep_library(base
          absl::strings absl::synchronization absl::time nlohmann_json::nlohmann_json
          glog::glog Threads::Threads)
 
+lockstep_library(grpc_logs SOURCES grpc_logs.cc PRIVATE PkgConfig::grpc PkgConfig::protobuf)
+
 # Apart, so that a new commit relinks only the programs that name it.
 set(version_source ${PROJECT_BINARY_DIR}/generated/version.cc)
 add_custom_target(write_version

@@ -5,7 +5,6 @@
 
 #include <google/protobuf/descriptor.h>
 #include <google/protobuf/io/coded_stream.h>
-#include <google/protobuf/stubs/logging.h>
 #include <google/protobuf/wire_format_lite.h>
 
 #include "kernels/types.h"
@@ -54,7 +53,6 @@ int64_t ParsedBytes(const google::protobuf::Descriptor& type, absl::string_view 
 absl::Status Parse(std::string bytes, google::protobuf::Message& message, Charge& charge) {
   // `bytes` go once parsed, and their share then covers the strings that are copied out.
   RETURN_IF_ERROR(charge.Resize(std::ssize(bytes) + ParsedBytes(*message.GetDescriptor(), bytes)));
-  const google::protobuf::LogSilencer silencer;
   if (message.ParseFromString(std::exchange(bytes, {}))) return absl::OkStatus();
   return InvalidArgument("the request is not a valid ", message.GetTypeName(),
                          "; its strings must be UTF-8");

@@ -22,6 +22,7 @@
 #include "worker/api/task_queue.h"
 #include "worker/api/tls.h"
 #include "worker/base/clock.h"
+#include "worker/base/grpc_logs.h"
 #include "worker/base/status.h"
 
 namespace lockstep {
@@ -266,8 +267,7 @@ absl::StatusOr<Credentials> CredentialsFor(const ListenOptions& options) {
 
 absl::StatusOr<std::unique_ptr<RpcTransport>> RpcTransport::Listen(
     const ListenOptions& options, Patience patience, std::vector<RpcService> services) {
-  // What matters comes back as a status, and no client may fill our log.
-  gpr_set_log_function([](gpr_log_func_args* entry) { VLOG(1) << "gRPC: " << entry->message; });
+  SilenceGrpc();
   ASSIGN_OR_RETURN(const auto credentials, CredentialsFor(options));
 
   // gRPC does not say why it cannot bind, and is content with just one of a name's addresses.
