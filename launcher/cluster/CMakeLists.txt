@@ -9,4 +9,4 @@ if(mpirun MATCHES "^(/usr)?/bin/")
   set(mpirun "")
 endif()
 set_source_files_properties(start_command.cc PROPERTIES
-  COMPILE_DEFINITIONS LOCKSTEP_MPIRUN="${mpirun}")
+  COMPILE_DEFINITIONS MPIRUN_OF_BUILD="${mpirun}")

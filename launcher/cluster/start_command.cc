@@ -43,8 +43,8 @@ void Unset(Invocation& command, std::initializer_list<const char*> prefixes) {
   for (const std::string& name : VariablesStartingWith(prefixes)) command.variables[name].reset();
 }
 
-void SetDefault(Invocation& command, const char* name, const std::string& value) {
-  if (!std::getenv(name)) command.variables[name] = value;
+void SetDefault(Invocation& command, const std::string& name, const std::string& value) {
+  if (!std::getenv(name.c_str())) command.variables[name] = value;
 }
 
 void SetMpiDefaults(Invocation& command, const Layout& layout) {
@@ -52,14 +52,18 @@ void SetMpiDefaults(Invocation& command, const Layout& layout) {
   SetDefault(command, "OMPI_MCA_pml", "ob1");
   // With TCP among these, each rank listens on all of its host's addresses.
   SetDefault(command, "OMPI_MCA_btl", layout.hosts.size() == 1 ? "self,vader" : "self,vader,tcp");
+  // Open MPI 4's size. With 5's, four ranks would fill a container's /dev/shm.
+  SetDefault(command, "OMPI_MCA_btl_sm_segment_size", "4194304");
   // By default it keeps the job's description in files, and hangs if the disk is too full for them.
   SetDefault(command, "PMIX_MCA_gds", "hash");
+  SetDefault(command, "PMIX_MCA_pmix_hwloc_hole_kind", "none");  // The host's, in Open MPI 5.
   // Or gpu1.example.org would be handed to ssh as gpu1.
   const auto has_domain = [](const Layout::Host& host) {
     return absl::StrContains(host.name, '.');
   };
   if (!layout.is_local() && std::ranges::any_of(layout.hosts, has_domain)) {
     SetDefault(command, "OMPI_MCA_orte_keep_fqdn_hostnames", "1");
+    SetDefault(command, "PRTE_MCA_prte_keep_fqdn_hostnames", "1");  // Open MPI 5's name.
   }
 }
 
@@ -88,10 +92,11 @@ Invocation Directly(const Words& program) {
   return command;
 }
 
-// That of the Open MPI that the worker is linked to, which need not be on the PATH. Given its whole
-// path, mpirun looks for its daemons in the same place on other hosts.
+// By default that of the Open MPI that the worker is linked to, which need not be on the PATH.
+// Given its whole path, mpirun looks for its daemons in the same place on other hosts.
 std::string MpirunProgram() {
-  return access(LOCKSTEP_MPIRUN, X_OK) == 0 ? LOCKSTEP_MPIRUN : "mpirun";
+  if (const char* chosen = std::getenv("LOCKSTEP_MPIRUN"); chosen && *chosen) return chosen;
+  return access(MPIRUN_OF_BUILD, X_OK) == 0 ? MPIRUN_OF_BUILD : "mpirun";
 }
 
 Invocation Mpirun(const Layout& layout, const ClusterOptions& options) {
@@ -175,9 +180,11 @@ Invocation StartCommand(const Layout& layout, const ClusterOptions& options, con
 void WatchDaemons(Invocation& mpirun, int step_timeout_seconds) {
   const int interval = std::max(step_timeout_seconds / 15, 1);
   const int num_probes = std::max(step_timeout_seconds * 4 / 5 / interval, 2);
-  SetDefault(mpirun, "OMPI_MCA_oob_tcp_keepalive_time", absl::StrCat(interval));
-  SetDefault(mpirun, "OMPI_MCA_oob_tcp_keepalive_intvl", absl::StrCat(interval));
-  SetDefault(mpirun, "OMPI_MCA_oob_tcp_keepalive_probes", absl::StrCat(num_probes));
+  for (const std::string prefix : {"OMPI", "PRTE"}) {  // For Open MPI 4 and 5.
+    SetDefault(mpirun, prefix + "_MCA_oob_tcp_keepalive_time", absl::StrCat(interval));
+    SetDefault(mpirun, prefix + "_MCA_oob_tcp_keepalive_intvl", absl::StrCat(interval));
+    SetDefault(mpirun, prefix + "_MCA_oob_tcp_keepalive_probes", absl::StrCat(num_probes));
+  }
 }
 
 absl::StatusOr<Process> StartRanks(const Invocation& command) {

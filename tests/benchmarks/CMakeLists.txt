@@ -19,4 +19,5 @@ target_link_libraries(quality_benchmark PRIVATE lockstep::cpu_backend lockstep::
 
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   add_executable(machine_limits machine_limits.cc)
+  target_link_libraries(machine_limits PRIVATE Threads::Threads)
 endif()

@@ -42,6 +42,11 @@ def may_make_namespaces():
     return os.geteuid() == 0 and subprocess.run(command, capture_output=True).returncode == 0
 
 
+def remote_shell(program):
+    """The variables that put `program` in ssh's place, for Open MPI 4 and 5."""
+    return dict.fromkeys(["OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent"], str(program))
+
+
 class Cluster:
     """What one of the scripts in this folder sets up, until the end of a `with` block."""
 

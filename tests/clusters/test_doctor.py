@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.clusters.harness import FAR, NEAR, may_make_namespaces
+from tests.clusters.harness import FAR, NEAR, may_make_namespaces, remote_shell
 from tests.e2e.harness import (
     EMULATED,
     LOCKSTEP,
@@ -85,7 +85,7 @@ def test_a_bad_model_is_a_finding_beside_the_rest(tmp_path):
 
 
 def test_without_mpirun_it_still_examines_this_host(tmp_path):
-    report = doctor("-np", 2, PATH=str(tmp_path))
+    report = doctor("-np", 2, LOCKSTEP_MPIRUN="mpirun", PATH=str(tmp_path))
     (error,) = errors(report)
     assert re.match("cannot start mpirun.* => install Open MPI", error)
     assert len(report["ranks"]) == 1
@@ -181,7 +181,7 @@ def test_a_host_that_lacks_the_model_is_named(two_hosts):
 
 def test_a_host_that_cannot_be_reached_is_named(two_hosts):
     command = (LOCKSTEP, "doctor", "--hosts", f"{NEAR},{FAR}", "--json")
-    report = report_of(two_hosts.run(*command, env={"OMPI_MCA_plm_rsh_agent": "false"}))
+    report = report_of(two_hosts.run(*command, env=remote_shell("false")))
     (error,) = errors(report)
     assert FAR in error
     assert len(report["ranks"]) == 1

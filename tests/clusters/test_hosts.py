@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.clusters.harness import ASK, FAR, HI, MODEL, NEAR, Cluster, environment_of
+from tests.clusters.harness import ASK, FAR, HI, MODEL, NEAR, Cluster, environment_of, remote_shell
 from tests.e2e.harness import (
     LOCKSTEP,
     TIMEOUT,
@@ -63,7 +63,7 @@ def test_a_server_on_another_host(two_hosts, tmp_path):
     assert far.items() >= (SECRETS | {"GIVEN": "a b", "MORE": "1"}).items()
     assert not far.keys() & {"NOT_ASKED_FOR", "CUDA_VISIBLE_DEVICES"}
     shown = [Path(f"/proc/{pid}/cmdline").read_text() for pid in descendants(job.process.pid)]
-    assert any("orted" in line for line in shown)
+    assert any("orted" in line or "prted" in line for line in shown)
     for text in *shown, job.log:
         assert "secret" not in text and job.endpoint["api_key"] not in text
 
@@ -121,7 +121,7 @@ def test_a_host_that_cannot_take_part_is_named(two_hosts, tmp_path):
         assert cut.run("ip", "link", "set", "near", "down").returncode == 0
         no_model = pool.submit(serve, LOCKSTEP, model)
         no_program = pool.submit(serve, program, MODEL)
-        no_login = pool.submit(serve, LOCKSTEP, MODEL, OMPI_MCA_plm_rsh_agent=str(ssh))
+        no_login = pool.submit(serve, LOCKSTEP, MODEL, **remote_shell(ssh))
         silent = pool.submit(serve, LOCKSTEP, MODEL, "--launch-timeout", 1, cluster=cut)
     assert_refused(no_model.result(), 2, f"{FAR} cannot read {model}")
     assert_refused(no_program.result(), 2, f"{FAR} cannot read {near_only / WORKER.name}")
@@ -133,7 +133,7 @@ def test_ranks_that_never_meet_are_given_up(tmp_path):
     mpirun = tmp_path / "mpirun"
     mpirun.write_text("#!/bin/sh\nexec sleep 1000")
     mpirun.chmod(0o755)
-    env = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    env = os.environ | {"LOCKSTEP_MPIRUN": str(mpirun)}
     result = lockstep("serve", MODEL, "-np", 2, "--port", 0, "--launch-timeout", 1, env=env)
     assert_refused(result, 1, "did not meet within the --launch-timeout of 1 s")
 
@@ -148,7 +148,8 @@ def test_a_dry_run_shows_a_command_and_no_secret(two_hosts, tmp_path):
     *table, command = result.stdout.splitlines()
     assert table == [f"ranks 0-1 on {NEAR}", f"rank 2 on {FAR}"]
     assert "secret" not in result.stdout + result.stderr
-    expected = {"mpirun", f"{NEAR}:2,{FAR}:1", "A", "HF_TOKEN", "LOCKSTEP_API_KEY", str(folder)}
+    assert "mpirun --allow-run-as-root" in command
+    expected = {f"{NEAR}:2,{FAR}:1", "A", "HF_TOKEN", "LOCKSTEP_API_KEY", str(folder)}
     assert expected | {f"--endpoint-file={tmp_path}/out.json"} < set(shlex.split(command))
 
 

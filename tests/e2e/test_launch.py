@@ -351,7 +351,6 @@ def test_an_unreachable_hub_gets_one_line(tmp_path):
 
 @pytest.mark.parametrize("flag", ["-np=2", "--launcher=mpirun", "--launcher-args=-q"])
 def test_a_missing_mpirun_gets_one_line(tmp_path, flag):
-    result = lockstep(
-        "serve", MODEL, *flag.split("="), "--grpc-port", 0, env={"PATH": str(tmp_path)}
-    )
+    env = {"PATH": str(tmp_path), "LOCKSTEP_MPIRUN": "mpirun"}
+    result = lockstep("serve", MODEL, *flag.split("="), "--grpc-port", 0, env=env)
     assert_refused(result, 1, "install Open MPI")

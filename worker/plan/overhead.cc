@@ -14,8 +14,8 @@ constexpr int64_t kKiB = 1 << 10;
 constexpr int64_t kMiB = 1 << 20;
 
 // Code and data of the program and its libraries, with gRPC's threads. An idle rank 0 measures
-// 34 MiB on Debian 12, and a follower 30.
-constexpr int64_t kProgramBytes = 37 * kMiB;
+// 34 MiB on Debian 12, and a follower 30. gRPC 1.83 has 4 MiB more code than its 1.51.
+constexpr int64_t kProgramBytes = (GRPC_MINOR_VERSION <= 51 ? 37 : 42) * kMiB;
 constexpr int64_t kMpiBytesPerPeer = 256 * kKiB;
 constexpr int64_t kStackBytes = 256 * kKiB;  // Mostly attention's queries and sums.
 

@@ -157,7 +157,7 @@ std::vector<float> ProbeDeterministicAttention(Variant variant, const KvBlockFor
     problem.tiles.push_back({i, 1});
   }
   const std::vector<float> decoded = Solve(AttendDecode, variant, problem);
-  problem.tiles = {{0, kRows}};
+  problem.tiles.assign(1, {0, kRows});
   std::vector<float> outputs = Solve(AttendPrefill, variant, problem);
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (outputs[i] != decoded[i]) outputs[i] = NAN;
