@@ -158,7 +158,8 @@ TEST_P(HttpOrHttpsTest, AClientCanReadItsRefusalAfterSendingFarTooMuch) {
   std::string many;
   for (int i = 0; i < 6000; ++i) many += "A: b\r\n";
   EXPECT_EQ(Ask(Get("/health", many)).status, 431);
-  EXPECT_EQ(Ask(absl::StrCat(kChunked, "1;", flood)).status, 431);
+  // A newer Beast has a lower limit of its own for this, and calls it malformed.
+  EXPECT_THAT(Ask(absl::StrCat(kChunked, "1;", flood)).status, testing::AnyOf(431, 400));
 }
 
 TEST_F(HttpTest, ABodyIsChargedAsItComesAndAFullQueueStillAnswersProbes) {

@@ -34,7 +34,7 @@ int AddSocket(addrinfo& address, bool listens, Listeners& listeners) {
   PortOf(address) = htons(listeners.port);
   if (bind(fd.get(), address.ai_addr, address.ai_addrlen) != 0) return errno;
   if (listens) {
-    if (listen(fd.get(), SOMAXCONN) != 0) return errno;
+    if (listen(fd.get(), kListenBacklog) != 0) return errno;
     if (getsockname(fd.get(), address.ai_addr, &address.ai_addrlen) != 0) return errno;
     listeners.port = ntohs(PortOf(address));
   }

@@ -7,6 +7,9 @@
 
 namespace lockstep {
 
+// The kernel cuts it to its own limit. SOMAXCONN is only 128 in the headers of an older glibc.
+inline constexpr int kListenBacklog = 65535;
+
 absl::string_view WithoutBrackets(absl::string_view host);
 
 // "localhost:80" or "[::1]:80"

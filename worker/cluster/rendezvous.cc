@@ -23,6 +23,8 @@
 #include <glog/logging.h>
 #include <openssl/crypto.h>
 
+#include "worker/base/address.h"
+
 namespace lockstep {
 namespace {
 
@@ -119,7 +121,7 @@ absl::StatusOr<Door> Door::Open(bool to_other_hosts) {
   if (!door.listener_) door.listener_ = SocketAt(to_other_hosts ? "0.0.0.0" : "127.0.0.1", 0, bind);
   sockaddr_in6 bound = {};  // Both families keep the port in the same place.
   socklen_t size = sizeof(bound);
-  if (!door.listener_ || listen(door.listener_.get(), SOMAXCONN) != 0 ||
+  if (!door.listener_ || listen(door.listener_.get(), kListenBacklog) != 0 ||
       getsockname(door.listener_.get(), reinterpret_cast<sockaddr*>(&bound), &size) != 0) {
     return absl::UnavailableError(
         absl::StrCat("cannot open a port for the other ranks: ", std::strerror(errno)));
