@@ -7,6 +7,7 @@
 #include <csignal>
 #include <utility>
 
+#include <absl/strings/match.h>
 #include <absl/strings/str_join.h>
 #include <absl/time/time.h>
 #include <glog/logging.h>
@@ -33,6 +34,11 @@ void Relay(absl::string_view line) {
   std::ignore = WriteAll(STDERR_FILENO, absl::StrCat(line, "\n"));
 }
 
+// Open MPI 5's mpirun then exits with 0.
+bool TellsOfALostHost(const std::string& banner) {
+  return absl::StrContains(banner, "lost communication with a remote daemon");
+}
+
 class Supervisor {
  public:
   Supervisor(Process starter, const Ranks& ranks, const JobOptions& options, absl::Time form_by)
@@ -49,8 +55,9 @@ class Supervisor {
       if (SteadyNow() >= next_beat_) MissBeat();
       if (SteadyNow() >= end_by_) Escalate();
     }
-    outcome_.died = !starter_.succeeded();
-    if (outcome_.status.ok()) outcome_.status = ExplainEnd();
+    const std::vector<std::string> banners = banners_.Summaries();
+    outcome_.died = !starter_.succeeded() || std::ranges::any_of(banners, TellsOfALostHost);
+    if (outcome_.status.ok()) outcome_.status = ExplainEnd(banners);
     return outcome_;
   }
 
@@ -134,11 +141,10 @@ class Supervisor {
   }
 
   // When no rank has reported a failure.
-  absl::Status ExplainEnd() {
+  absl::Status ExplainEnd(const std::vector<std::string>& banners) const {
     const bool is_a_server = static_cast<bool>(ranks_.on_ready);
     const bool may_end = outcome_.was_told_to_end || !is_a_server || outcome_.was_ready;
-    if (has_signalled_ || (starter_.succeeded() && may_end)) return absl::OkStatus();
-    const std::vector<std::string> banners = banners_.Summaries();
+    if (has_signalled_ || (!outcome_.died && may_end)) return absl::OkStatus();
     std::string name = ranks_.layout.starter == Starter::kSrun ? "srun " : "mpirun ";
     if (is_direct_) name = absl::StrCat("rank 0 on ", HostName(), " ");
     return absl::InternalError(

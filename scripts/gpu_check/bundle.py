@@ -50,6 +50,8 @@ def _runtime(our_binaries: list[Path]) -> dict[Path, Path]:
     listing = subprocess.check_output(["ompi_info", "--path", "all", "--parsable"], text=True)
     folders = {name: Path(path) for name, path in re.findall(r"path:(\w+):(.*)", listing)}
     mpirun = folders["bindir"] / "mpirun"
+    if not (folders["bindir"] / "orted").exists():
+        raise CannotPack("only Open MPI 4 can be packed; build with Debian 12's packages")
 
     def plugins_in(folder: Path) -> list[Path]:
         return [path for path in folder.glob("*.so") if not UNUSED_PLUGINS.search(path.name)]

@@ -8,10 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.harness import BUILD, ROOT, TIMEOUT, descendants
+from tests.e2e.harness import BUILD, ROOT, TIMEOUT, descendants, lockstep
 
 pytestmark = pytest.mark.skipif(
-    not (BUILD / "lib/liblockstep_cuda.so").exists(), reason="built without CUDA"
+    not (BUILD / "lib/liblockstep_cuda.so").exists()
+    or "Open MPI 4" not in lockstep("--version").stdout,
+    reason="built without CUDA or Open MPI 4",
 )
 
 
