@@ -16,7 +16,7 @@ FROM debian:12-slim
 COPY --from=cuda /usr/local/cuda-12.4/lib64/libcublasLt.so.12 /usr/lib/x86_64-linux-gnu/libnccl.so.2 \
      /usr/lib/x86_64-linux-gnu/
 RUN --mount=from=build,source=/lockstep/build/packages,target=/packages \
-    apt-get update && apt-get install --yes --no-install-recommends /packages/*.deb && \
+    apt-get update && apt-get install --yes --no-install-recommends /packages/*.deb tini && \
     rm -r /var/lib/apt/lists/* && mkdir /data && \
     lockstep --version | grep '^back ends: cpu, cuda$'
 
@@ -27,4 +27,5 @@ ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility \
 ENV OMPI_MCA_btl_vader_single_copy_mechanism=none
 ENV HF_HOME=/data PORT=80
 EXPOSE 80 50051
-ENTRYPOINT ["lockstep", "serve", "--host", "0.0.0.0", "--grpc-port", "50051"]
+# As process 1, lockstep would ignore signals while it downloads.
+ENTRYPOINT ["tini", "-s", "--", "lockstep", "serve", "--host", "0.0.0.0", "--grpc-port", "50051"]

@@ -13,21 +13,21 @@ dependencies:
   - ninja
   - pkg-config
 
-  # Libraries
-  - cli11
-  - glog
+  # Libraries. Those whose interfaces move are held at the versions that were tested.
+  - cli11=2
+  - glog=0.7
   - libabseil
-  - libboost-devel
+  - libboost-devel=1.91
   - libcurl
-  - libgrpc
+  - libgrpc=1.83
   - libprotobuf
   - libutf8proc
   - nlohmann_json
-  - openmpi=5
+  - openmpi=5.0
   - openssl
   - pcre2
   - prometheus-cpp
-  - simdjson
+  - simdjson=4
   - yaml-cpp
 
   # The CUDA back end. 12.4 is the newest that driver 550 runs.
@@ -42,6 +42,7 @@ dependencies:
 
   # Tests
   - benchmark
+  - curl
   - gmock
   - gtest
   - python=3.11

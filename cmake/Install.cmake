@@ -1,9 +1,17 @@
 # What `cmake --install` copies, and the .deb and the tarball that CPack makes of it.
 
-install(TARGETS lockstep lockstep-worker DESTINATION bin)
+# Libraries are found where the build found them, so that a rank on another host needs no
+# environment. Otherwise CMake would also pad the search path with the working directory.
+function(lockstep_install target)
+  set_target_properties(${target} PROPERTIES
+    BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH_USE_LINK_PATH ON)
+  install(TARGETS ${target} ${ARGN})
+endfunction()
+
+lockstep_install(lockstep DESTINATION bin)
+lockstep_install(lockstep-worker DESTINATION bin)
 if(LOCKSTEP_HAS_CUDA)
-  # scripts/build --cpu-only leaves it out.
-  install(TARGETS cuda_module DESTINATION lib/lockstep OPTIONAL)
+  lockstep_install(cuda_module DESTINATION lib OPTIONAL)  # scripts/build --cpu-only leaves it out.
 endif()
 install(DIRECTORY proto/lockstep DESTINATION share/lockstep/proto)
 install(DIRECTORY hostfiles scripts/slurm DESTINATION share/lockstep USE_SOURCE_PERMISSIONS)

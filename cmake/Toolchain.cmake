@@ -12,13 +12,6 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
-# The programs find the CUDA module beside them, and other libraries where the build did, so that a
-# rank on another host needs no environment. LD_LIBRARY_PATH still wins, unlike in conda's default.
-set(CMAKE_BUILD_RPATH $ORIGIN/../lib)
-set(CMAKE_INSTALL_RPATH $ORIGIN/../lib/lockstep)
-set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
-add_link_options(LINKER:--enable-new-dtags)
-
 # Designated initializers leave fields at their defaults on purpose.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
 if(LOCKSTEP_WERROR)

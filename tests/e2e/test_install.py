@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from tests.e2e.harness import BUILD, MODELS, ROOT, TIMEOUT, lockstep
+from tests.e2e.harness import BUILD, LOCKSTEP, MODELS, ROOT, TIMEOUT, WORKER, lockstep
 
 
 def output(*command, **options):
@@ -30,6 +30,12 @@ def test_a_link_to_it_runs_two_ranks_with_no_environment(prefix, tmp_path):
     answer = output("./link", *job, cwd=tmp_path, env=bare)
     assert json.loads(answer) == json.loads(lockstep(*job).stdout)
     assert f"{prefix}/bin/lockstep-worker" in output("./link", *job, "--dry-run", cwd=tmp_path)
+
+
+def test_no_library_is_taken_from_the_working_directory(tmp_path):
+    (tmp_path / "libstdc++.so.6").write_text("not a library")
+    for program in LOCKSTEP, WORKER:
+        assert output(program, "--version", cwd=tmp_path).startswith("lockstep ")
 
 
 def test_it_ships_what_clients_and_clusters_need(prefix):
@@ -89,14 +95,13 @@ def checkout(tmp_path):
     [
         ([], "system"),
         (["has_recent_apt"], "conda"),
-        (["can_become_root"], "conda"),
+        (["scripts/install-packages"], "conda"),
         (["has_recent_nvcc"], "conda"),
         (["has_recent_nvcc", "nvidia-smi"], "system"),
     ],
 )
 def test_conda_is_chosen_where_the_system_cannot_serve(checkout, lacks, expected):
-    (checkout / "scripts/install-packages").write_text("#!/bin/sh\necho cmake\n")
-    facts = ["has_recent_apt", "can_become_root", "has_recent_nvcc", "nvidia-smi"]
+    facts = ["has_recent_apt", "scripts/install-packages", "has_recent_nvcc", "nvidia-smi"]
     host = [f"{fact}() {{ return {int(fact in lacks)}; }}" for fact in facts]
     script = ["source scripts/toolchain", *host, "LOCKSTEP_TOOLCHAIN= choose_toolchain"]
     assert output("bash", "-c", "\n".join(script), cwd=checkout) == expected + "\n"
@@ -104,7 +109,7 @@ def test_conda_is_chosen_where_the_system_cannot_serve(checkout, lacks, expected
 
 def test_without_a_conda_tool_the_build_says_how_to_get_one(checkout):
     (checkout / "bin").mkdir()
-    for tool in "bash", "cat", "cmp", "dirname":
+    for tool in "bash", "cat", "dirname", "sed":
         (checkout / "bin" / tool).symlink_to(shutil.which(tool))
     environment = {"PATH": str(checkout / "bin"), "LOCKSTEP_TOOLCHAIN": "conda"}
     result = subprocess.run(
@@ -112,3 +117,24 @@ def test_without_a_conda_tool_the_build_says_how_to_get_one(checkout):
     )
     assert result.returncode == 1
     assert "install micromamba" in result.stderr
+
+
+def test_a_failed_update_leaves_the_old_environment(checkout):
+    tool = checkout / "bin/micromamba"
+    tool.parent.mkdir()
+    tool.write_text('#!/bin/sh\nmkdir .conda && echo "$*" >.conda/asked && exit $OUTCOME\n')
+    tool.chmod(0o755)
+
+    def install(outcome):
+        environment = {"PATH": f"{tool.parent}:/usr/bin:/bin", "OUTCOME": str(outcome)}
+        return subprocess.call([checkout / "scripts/install-conda-packages"], env=environment)
+
+    def asked():
+        return (checkout / ".conda/asked").read_text().split()
+
+    assert install(0) == 0 and "nccl" in asked() and "nodefaults" not in asked()
+    assert install(1) == 0  # Nothing has changed, so the tool is not run.
+    with (checkout / "environment.yml").open("a") as file:
+        file.write("  - jq  # One more.\r\n")
+    assert install(1) == 1 and "jq" not in asked()
+    assert install(0) == 0 and asked()[-1] == "jq"

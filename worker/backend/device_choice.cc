@@ -35,7 +35,12 @@ absl::StatusOr<std::unique_ptr<Gpu>> OpenGpu() {
 }  // namespace
 
 absl::StatusOr<const CudaModule*> OpenCudaModule() {
+  // One on LD_LIBRARY_PATH wins, as the emulator's does.
   void* module = dlopen(kCudaModule, RTLD_NOW);
+  if (module == nullptr) {
+    const auto prefix = std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path();
+    module = dlopen((prefix / "lib" / kCudaModule).c_str(), RTLD_NOW);
+  }
   void* functions = module ? dlsym(module, kCudaModuleSymbol) : nullptr;
   if (functions == nullptr) return absl::UnimplementedError(dlerror());
   return static_cast<const CudaModule*>(functions);
