@@ -8,6 +8,8 @@
 #include <fstream>
 #include <utility>
 
+#include <absl/strings/match.h>
+
 #include "worker/base/status.h"
 #include "worker/cluster/host.h"
 
@@ -27,6 +29,13 @@ bool HostHasNvidiaCard() {
   return false;
 }
 
+absl::StatusOr<const CudaModule*> OpenModuleAt(const std::string& path) {
+  void* module = dlopen(path.c_str(), RTLD_NOW);
+  void* functions = module ? dlsym(module, kCudaModuleSymbol) : nullptr;
+  if (functions == nullptr) return absl::UnimplementedError(dlerror());
+  return static_cast<const CudaModule*>(functions);
+}
+
 absl::StatusOr<std::unique_ptr<Gpu>> OpenGpu() {
   ASSIGN_OR_RETURN(const CudaModule* cuda, LoadCudaModule());
   return cuda->open();
@@ -35,15 +44,12 @@ absl::StatusOr<std::unique_ptr<Gpu>> OpenGpu() {
 }  // namespace
 
 absl::StatusOr<const CudaModule*> OpenCudaModule() {
-  // One on LD_LIBRARY_PATH wins, as the emulator's does.
-  void* module = dlopen(kCudaModule, RTLD_NOW);
-  if (module == nullptr) {
-    const auto prefix = std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path();
-    module = dlopen((prefix / "lib" / kCudaModule).c_str(), RTLD_NOW);
-  }
-  void* functions = module ? dlsym(module, kCudaModuleSymbol) : nullptr;
-  if (functions == nullptr) return absl::UnimplementedError(dlerror());
-  return static_cast<const CudaModule*>(functions);
+  // One on LD_LIBRARY_PATH wins, as the emulator's does. An error names a file that was found by
+  // its whole path.
+  absl::StatusOr<const CudaModule*> cuda = OpenModuleAt(kCudaModule);
+  if (!absl::StartsWith(cuda.status().message(), kCudaModule)) return cuda;
+  const auto prefix = std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path();
+  return OpenModuleAt(prefix / "lib" / kCudaModule);
 }
 
 absl::StatusOr<const CudaModule*> LoadCudaModule() {
