@@ -60,13 +60,20 @@ def heaviest_load(pb: Any, stub: Any, num_seqs: int, num_queued: int) -> Counter
         except grpc.RpcError:
             pass  # Counted below.
 
+    def num_open() -> int:
+        now = stub.GetStatus(pb.GetStatusRequest())
+        return int(now.num_requests_running + now.num_requests_waiting)
+
+    queue = [request(seed) for seed in range(num_seqs, num_seqs + num_queued)]
     half = num_seqs // 2
     streams = [stub.GenerateStream(request(seed), timeout=TIMEOUT) for seed in range(half)]
-    others = [
-        stub.Generate.future(request(seed), timeout=TIMEOUT)
-        for seed in range(half, num_seqs + num_queued)
+    wholes = [
+        stub.Generate.future(request(seed), timeout=TIMEOUT) for seed in range(half, num_seqs)
     ]
-    calls = streams + others
+    # Newer gRPC hands calls over out of order, and the queue must not take the room of the first.
+    while num_open() < num_seqs and not any(call.done() for call in wholes):
+        pass
+    calls = streams + wholes + [stub.Generate.future(each, timeout=TIMEOUT) for each in queue]
     with ThreadPoolExecutor(num_seqs) as readers:
         list(readers.map(read_to_end, calls[:num_seqs]))
     for call in calls:
