@@ -78,7 +78,7 @@ class Cluster:
 
     def popen(self, *command, env=None, cwd=None, **options):
         """The process is the command itself, so it can be signalled."""
-        enter = ["nsenter", f"--target={self._pid}", "--net", "--mount", "--uts"]
+        enter = ["nsenter", f"--target={self._pid}", "--net", "--mount", "--uts", "--root"]
         words = [*enter, f"--wdns={cwd or Path.cwd()}", *map(str, command)]
         options.setdefault("stdin", subprocess.DEVNULL)
         return subprocess.Popen(words, env=self.env | (env or {}), text=True, **options)
