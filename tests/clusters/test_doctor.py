@@ -198,13 +198,16 @@ def in_sbatch(slurm, tmp_path_factory):
     commands = {
         "none": (*srun, "--mpi=none", *serve),
         "pmi2": (*srun, "--mpi=pmi2", *serve),
-        "per-task": (*gpus, *srun, "--mpi=pmix", "--gpus-per-task=1", *serve),
-        "bound": (*gpus, *srun, "--mpi=pmix", "--gpu-bind=single:1", *serve),
         "plain": examine,
         "mpirun": (*MPIRUN, "--mca", "pml", "ob1", "-np", 1, *examine),
         "separate": (*srun, "--mpi=none", *examine, "-np", 1),
-        "doctor": (*gpus, LOCKSTEP, "doctor", "--json"),
     }
+    if EMULATED.exists():  # On CPUs these servers would start, and stay.
+        commands |= {
+            "per-task": (*gpus, *srun, "--mpi=pmix", "--gpus-per-task=1", *serve),
+            "bound": (*gpus, *srun, "--mpi=pmix", "--gpu-bind=single:1", *serve),
+            "doctor": (*gpus, LOCKSTEP, "doctor", "--json"),
+        }
     lines = [
         f"(timeout {TIMEOUT} {shlex.join(map(str, words))} >{name}.out 2>{name}.err; "
         f"echo $? >{name}.code) &"
