@@ -217,12 +217,23 @@ def test_a_signal_interrupts_run(slow_model, how):
 
 
 @pytest.mark.parametrize("num_ranks", [1, 2])
-def test_sigterm_lets_streams_finish_until_the_timeout(serve, pb, slow_model, num_ranks):
-    server = serve(slow_model, "-np", num_ranks, "--load-format", "dummy", "--shutdown-timeout", 3)
+def test_sigterm_lets_streams_finish(serve, pb, slow_model, num_ranks):
+    flags = ("-np", num_ranks, "--load-format", "dummy", "--shutdown-timeout", 10 * TIMEOUT)
+    server = serve(slow_model, *flags)
     endless = open_stream(server, pb)
     short = open_stream(server, pb, max_tokens=300)
     server.process.terminate()
     assert list(short)[-1].usage.completion_tokens == 300
+    assert server.process.poll() is None
+    endless.cancel()
+    assert server.process.wait(TIMEOUT) == 0
+
+
+@pytest.mark.parametrize("num_ranks", [1, 2])
+def test_the_shutdown_timeout_ends_what_is_left(serve, pb, slow_model, num_ranks):
+    server = serve(slow_model, "-np", num_ranks, "--load-format", "dummy", "--shutdown-timeout", 1)
+    endless = open_stream(server, pb)
+    server.process.terminate()
     assert_unavailable(endless)
     assert server.process.wait(TIMEOUT) == 0
 
